@@ -1,0 +1,1 @@
+"""Reinforcement learning and self-distillation for language models."""

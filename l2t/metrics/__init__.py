@@ -1,0 +1,1 @@
+"""What a step and a validation measure, and where it is sent."""

@@ -1,0 +1,40 @@
+"""Loads what a recipe names as `file.py:name`."""
+
+import functools
+import importlib.util
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from l2t.errors import UserError
+from l2t.seeds import derive_seed
+
+
+def load_plugin(reference: str, key: str) -> Any:
+    """The object that `reference` names. `key` is the recipe key that holds it, for error messages."""
+    file, _, name = reference.rpartition(":")
+    path = Path(file).resolve()
+    if not path.is_file():
+        raise UserError(f"{key}: the file {path} does not exist.")
+    try:
+        module = _import(path)
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        where = f"{path}:{lines[-1]}" if lines else path
+        raise UserError(f"{key}: {where} failed to load: {type(error).__name__}: {error}") from error
+    if not hasattr(module, name):
+        own = [name for name, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
+        raise UserError(f"{key}: {path} has no `{name}`. It defines: {', '.join(own) or 'nothing'}.")
+    return getattr(module, name)
+
+
+@functools.cache
+def _import(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"l2t_plugin_{derive_seed(str(path)):x}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))  # so that it can import its neighbours
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,1 @@
+"""Turns tasks into scored groups of episodes."""

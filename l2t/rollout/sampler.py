@@ -1,0 +1,67 @@
+"""What l2t needs from a sampling engine."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from l2t.types import End
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    """What an engine is started with. It has no usable weights until `load_weights` is called."""
+
+    model_path: str  # where the model's config lies
+    trust_remote_code: bool
+    dtype: torch.dtype
+    device: torch.device
+    stop_tokens: frozenset[int]  # every end-of-sequence id that the model or its tokenizer declares
+    max_length: int  # of a prompt and its response together
+    gpu_memory_fraction: float = 0.3
+    tensor_parallel: int = 1
+
+
+@dataclass(frozen=True)
+class Request:
+    """Draw `samples` continuations of one prompt. Sample i draws from its own generator, seeded with `seed` + i."""
+
+    prompt: list[int]
+    samples: int
+    seed: int
+    max_new_tokens: int
+    temperature: float = 1.0  # 0 takes the most likely token
+    top_p: float = 1.0
+
+
+@dataclass(frozen=True)
+class Completion:
+    tokens: list[int]  # [R] with the stop token, if one was drawn
+    logprobs: list[float]  # [R] under the distribution that was sampled from, so after the temperature
+    end: End
+
+
+class Sampler(Protocol):
+    """An engine with its own copy of the weights. Every rank calls each method together, in the same order."""
+
+    name: str
+
+    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
+        """Wake up, take whole tensors named as in the Transformers model's `named_parameters`, and drop all caches.
+
+        A tied output head is not among them. A tensor is valid only until the next is asked for, and since
+        producing them may involve every rank, the engine must exhaust the iterable.
+        """
+
+    def sample(self, requests: list[Request], should_stop: Callable[[], bool] = bool) -> list[list[Completion]]:
+        """The completions of each request, of which there may be none. Raises `Stopped` soon after `should_stop()`.
+
+        The result depends only on the weights and the requests, never on earlier calls.
+        """
+
+    def sleep(self) -> None:
+        """Give GPU memory back to the trainer until the next `load_weights`."""
+
+    def close(self) -> None:
+        """Release everything."""

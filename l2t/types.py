@@ -1,0 +1,118 @@
+"""What flows through a training step. This module imports no torch.
+
+    Task ─ sample ─▶ Episode ─ score ─▶ Group ─ advantages, teacher context ─▶ Batch of Samples ─ learn ─▶ Trace
+
+Shapes: L counts an episode's tokens, and R those among them that the policy sampled.
+"""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+Message = dict[str, Any]
+"""A chat message: `role`, `content` and whatever else the model's template reads."""
+
+Row = dict[str, Any]
+"""A data row as a reward sees it: its own fields, plus `answer` and `kind` where its form has them elsewhere."""
+
+Metrics = dict[str, float]
+"""Values by their keys in docs/metrics.md. A key with nothing to measure is absent."""
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """One question."""
+
+    index: int  # its place among the split's rows, from 0, before any row is dropped
+    source: str  # the name under which validation reports it
+    messages: list[Message]
+    row: Row
+    origin: str = ""  # where it came from, such as "train.jsonl:12", for error messages
+    tools: list[dict[str, Any]] | None = None  # tool schemas for the chat template
+
+
+@dataclass(frozen=True, slots=True)
+class Reward:
+    """What a reward function said of one response."""
+
+    score: float
+    acc: float
+    pred: str | None = None  # the answer, for majority votes: "" when the response has none, None when never reported
+    feedback: str = ""
+    extras: dict[str, float] = field(default_factory=dict)  # `incorrect_format` and any further numbers
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """Why a response has no reward: the function raised, ran out of time, or gave None or NaN."""
+
+    reason: str
+
+
+class End(StrEnum):
+    """Why an episode ended."""
+
+    STOP = "stop"  # the policy sampled an end-of-sequence token
+    LENGTH = "length"  # it reached the token limit
+
+
+@dataclass(slots=True)
+class Episode:
+    """One attempt at a task, as one append-only token sequence. A single question is an episode of one turn."""
+
+    tokens: list[int]  # [L] the prompt, then every later token exactly as the sampler saw or drew it
+    sampled: list[int]  # [R] the rising places in `tokens` that the policy drew; only these carry loss
+    logprobs: list[float]  # [R] the sampler's log-probabilities, q
+    response: str
+    end: End
+    outcome: Reward | Failure
+    num_turns: int = 2  # messages
+
+    @property
+    def prompt_length(self) -> int:
+        return self.sampled[0] if self.sampled else len(self.tokens)
+
+    @property
+    def reward(self) -> Reward | None:
+        return self.outcome if isinstance(self.outcome, Reward) else None
+
+
+@dataclass(slots=True)
+class Group:
+    """The episodes of one draw of one task. They share a baseline, and stay together on one rank."""
+
+    task: Task
+    episodes: list[Episode]
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """The prompt after which the teacher scores a sample's own tokens."""
+
+    prompt: list[int]  # stands in for the episode's prompt
+    has_solution: bool
+    has_feedback: bool
+    shortened: bool
+
+
+@dataclass(eq=False, slots=True)
+class Sample:
+    """A scored episode, ready for the loss. An episode whose reward failed becomes no sample."""
+
+    episode: Episode
+    advantage: float
+    correct: bool
+    context: Context | None = None
+
+
+Batch = list[list[Sample]]
+"""A step's samples, group by group in the order of its groups. A group whose rewards all failed is empty."""
+
+
+@dataclass(slots=True)
+class Trace:
+    """What the learner saw at one sample's tokens. A field is None where the step had no need to compute it."""
+
+    old_logprobs: list[float] | None = None  # [R] o
+    entropy: list[float] | None = None  # [R] at the start of the step; on the diagnostic groups only
+    teacher_gap: list[float] | None = None  # [R] t − s; negative where the teacher finds the token less likely
