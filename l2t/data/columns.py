@@ -1,0 +1,64 @@
+"""The names of the columns that l2t reads. They match whatever their case, padding and word separator."""
+
+import reprlib
+from collections.abc import Iterable, Iterator
+
+from l2t.data.records import Record
+from l2t.errors import UserError
+from l2t.recipe.schema import Columns
+
+OWN_COLUMNS = ("prompt", "system", "answer", "kind", "dataset", "tests", "tools", "response", "responses")
+VERL_COLUMNS = ("data_source", "reward_model", "extra_info", "ability")
+
+
+class ColumnNames:
+    """Gives each column that l2t or the recipe knows its proper spelling. Other columns only lose their padding."""
+
+    def __init__(self, columns: Columns) -> None:
+        self.prompt = columns.prompt or "prompt"
+        self.answer = columns.answer or "answer"
+        self._named: dict[str, str] = columns.model_dump(exclude_none=True)
+        self._exact = [*OWN_COLUMNS, *VERL_COLUMNS, *self._named.values()]
+        self._folded = {_fold(name): name for name in self._exact}
+
+    def proper(self, name: str) -> str:
+        return name if name in self._exact else self._folded.get(_fold(name), name.strip())
+
+    def count_known(self, names: Iterable[str]) -> int:
+        return len({_fold(name) for name in names} & self._folded.keys())
+
+    def rename(self, records: Iterable[Record]) -> Iterator[Record]:
+        headers: dict[tuple[str, ...], list[str]] = {}  # rows mostly share their names, which they then hold once
+        for record in records:
+            names = tuple(record.fields)
+            if names not in headers:
+                headers[names] = self.header(names, record.origin)
+            yield Record(dict(zip(headers[names], record.fields.values(), strict=True)), record.origin)
+
+    def header(self, names: Iterable[str], origin: str) -> list[str]:
+        spellings: dict[str, str] = {}
+        for name in names:
+            if (proper := self.proper(name)) in spellings:
+                raise UserError(f"{origin}: {spellings[proper]!r} and {name!r} name the same column. Rename one.")
+            spellings[proper] = name
+        return list(spellings)
+
+    def check_present(self, records: list[Record], label: str) -> None:
+        """A misspelled `data.columns.system` would otherwise train without the system message."""
+        for setting, name in self._named.items():
+            if not any(name in record.fields for record in records):
+                raise UserError(
+                    f"{label}: no row has the column {name!r}, which data.columns.{setting} names. "
+                    f"The columns are {show(list(records[0].fields))}."
+                )
+
+
+def _fold(name: str) -> str:
+    return "_".join(name.casefold().replace("-", " ").split())
+
+
+def show(value: object) -> str:
+    """A user's value for a message: short, with control characters escaped."""
+    short = reprlib.Repr()
+    short.maxlist, short.maxstring = 20, 60
+    return short.repr(value)

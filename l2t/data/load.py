@@ -1,0 +1,106 @@
+"""From the sources that a recipe names to tasks."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Literal
+
+from l2t.data.answers import reward_fields
+from l2t.data.columns import ColumnNames, show
+from l2t.data.download import download, public_address
+from l2t.data.files import read_file
+from l2t.data.hub import HubSet, read_hub
+from l2t.data.json_rows import decode_cells
+from l2t.data.prompts import read_messages, read_tools
+from l2t.data.records import Record, check_depth, check_size, is_blank
+from l2t.errors import UserError
+from l2t.recipe.schema import Columns, DataConfig
+from l2t.types import Task
+
+Split = Literal["train", "val"]
+
+
+def load_tasks(config: DataConfig, split: Split, *, needs_answer: bool = True) -> list[Task]:
+    """The tasks of all the split's sources, in order. Without `needs_answer`, a row needs only a prompt."""
+    tasks: list[Task] = []
+    for source in _sources(config, split):
+        # Built-in rows have l2t's own columns, whatever the tables beside them have.
+        settings = config.model_copy(update={"columns": Columns()}) if source.startswith("builtin:") else config
+        name, records = _read(source, settings, split)
+        for record in records:
+            tasks.append(_task(record, len(tasks), name, settings, needs_answer))
+    return tasks
+
+
+def fingerprint(tasks: Sequence[Task]) -> str:
+    """A hash of the tasks' order and of all that the model and the reward see, but not of where they were read."""
+    digest = hashlib.sha256()
+    encoder = json.JSONEncoder(sort_keys=True, default=repr)
+    for task in tasks:
+        row = {key: value for key, value in task.row.items() if not is_blank(value)}  # formats differ in their blanks
+        digest.update(encoder.encode([task.messages, task.tools, row]).encode())
+    return digest.hexdigest()
+
+
+def _sources(config: DataConfig, split: Split) -> list[str]:
+    sources = config.train if split == "train" else config.val
+    if split == "train" and not sources:
+        raise UserError("data.train is empty. Name a file, a URL, a hub data set or builtin:NAME.")
+    return [sources] if isinstance(sources, str) else sources or []
+
+
+def _read(source: str, config: DataConfig, split: Split) -> tuple[str, list[Record]]:
+    """The source's name for reports, and its rows that hold anything."""
+    names = ColumnNames(config.columns)
+    is_url = source.lower().startswith(("http://", "https://"))
+    label = public_address(source) if is_url else source
+    records: list[Record] = []
+    try:
+        if source.startswith("builtin:"):
+            name = source.removeprefix("builtin:")
+            rows = _generate(name, split)
+        elif hub_set := HubSet.parse(source):
+            trained = [other for other in map(HubSet.parse, _sources(config, "train")) if other and split == "val"]
+            name, rows = hub_set.name, read_hub(hub_set, label, split, trained)
+        else:
+            path = download(source, label) if is_url else Path(source)
+            name, rows = Path(label).stem, read_file(path, label, names)
+        for record in names.rename(rows):
+            if not all(map(is_blank, record.fields.values())):
+                records.append(record)
+                check_size(label, rows=len(records))
+    except OSError as error:
+        raise UserError(f"{label}: cannot read it: {error}") from None
+    if not records:
+        raise UserError(f"{label}: there are no rows in it.")
+    names.check_present(records, label)
+    return name, records
+
+
+def _generate(name: str, split: Split) -> Iterator[Record]:
+    from l2t.data.builtin import generate
+
+    return (Record(row, f"builtin:{name} (row {number})") for number, row in enumerate(generate(name, split), 1))
+
+
+def _task(record: Record, index: int, name: str, config: DataConfig, needs_answer: bool) -> Task:
+    decode_cells(record, config.columns.prompt or "prompt")
+    check_depth(record)
+    return Task(
+        index=index,
+        source=_source(record, config.columns) or name,
+        messages=read_messages(record, config.columns),
+        row=record.fields | reward_fields(record, config, needs_answer),
+        origin=record.origin,
+        tools=read_tools(record),
+    )
+
+
+def _source(record: Record, columns: Columns) -> str | None:
+    for column in [columns.source] if columns.source else ["dataset", "data_source"]:
+        if not is_blank(value := record.fields.get(column)):
+            if isinstance(value, (dict, list)) or not (source := str(value).strip()).isprintable():
+                raise record.error(f"{column!r} names metrics, so it must be one line of text, not {show(value)}.")
+            return source
+    return None

@@ -1,0 +1,51 @@
+"""A row as it was read, and the limits on what is read."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from l2t.errors import UserError
+from l2t.types import Row
+
+# Every rank holds every row in memory.
+MAX_BYTES = 2 * 2**30
+MAX_ROWS = 2_000_000
+MAX_DEPTH = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    fields: Row
+    origin: str  # the file and line
+
+    def error(self, problem: str) -> UserError:
+        return UserError(f"{self.origin}: {problem}")
+
+
+def check_size(label: str, *, size: int = 0, rows: int = 0) -> None:
+    if size > MAX_BYTES:
+        raise UserError(
+            f"{label}: larger than the limit of {MAX_BYTES / 2**30:g} GiB for one source. Use a part of it."
+        )
+    if rows > MAX_ROWS:
+        raise UserError(f"{label}: longer than the limit of {MAX_ROWS:,} rows for one source. Use a part of it.")
+
+
+def check_depth(record: Record) -> None:
+    level: list[Any] = [record.fields]
+    for _ in range(MAX_DEPTH):
+        inner = (child for value in level for child in (value.values() if isinstance(value, dict) else value))
+        level = [child for child in inner if isinstance(child, (dict, list))]
+        if not level:
+            return
+    raise too_deep(record.origin)
+
+
+def too_deep(origin: str) -> UserError:
+    return UserError(f"{origin}: the row is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it.")
+
+
+def is_blank(value: Any) -> bool:
+    """Whether a field holds nothing, in any of the ways that formats say so."""
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or value != value  # pandas writes NaN
