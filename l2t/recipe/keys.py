@@ -1,0 +1,35 @@
+"""The keys that the schema allows."""
+
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from pydantic.fields import FieldInfo
+
+from l2t.recipe.base import Section
+from l2t.recipe.layers import Key
+from l2t.recipe.schema import Recipe
+
+
+def sections_in(annotation: Any) -> list[type[Section]]:
+    """The sections that a field of this type can hold: several for `method`, none for a plain value."""
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return [annotation]
+    return [section for argument in get_args(annotation) for section in sections_in(argument)]
+
+
+def walk(section: type[Section], prefix: Key = ()) -> Iterator[tuple[Key, FieldInfo]]:
+    """Every key below a section, each before its own keys. A key that several methods have comes once for each."""
+    for name, field in section.model_fields.items():
+        yield (*prefix, name), field
+        for child in sections_in(field.annotation):
+            yield from walk(child, (*prefix, name))
+
+
+METHODS: dict[str, type[Section]] = {
+    section.model_fields["name"].default: section for section in sections_in(Recipe.model_fields["method"].annotation)
+}
+FIELDS: dict[Key, FieldInfo] = dict(walk(Recipe))
+
+
+def methods_with(key: Key) -> list[str]:
+    return [name for name, section in METHODS.items() if key in dict(walk(section, ("method",)))]

@@ -1,0 +1,125 @@
+"""From a recipe file, the files that it extends and `key=value` overrides to a `Recipe`, and back to YAML."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from l2t.errors import UserError
+from l2t.notes import note
+from l2t.recipe.base import Section
+from l2t.recipe.keys import FIELDS
+from l2t.recipe.layers import Key, Layer, read_file, read_override, write_yaml
+from l2t.recipe.mistakes import validate
+from l2t.recipe.paths import PLUGIN_KEYS, anchor_paths, find_recipe, recipe_name
+from l2t.recipe.schema import Recipe
+
+MAX_FILES = 32
+
+_DEFAULT_METHOD = Recipe.model_fields["method"].default.name
+
+
+def load_recipe(path: str | Path | None, overrides: Sequence[str] = (), *, folder_suffix: str = "") -> Recipe:
+    """`path` is a file or the name of a shipped recipe; with None, the overrides apply to the defaults.
+
+    `folder_suffix` ends the name of the default `output_dir`.
+    """
+    file = None if path is None else find_recipe(path)
+    layers: dict[Path, Layer] = {}
+    if file:
+        _read_with_bases(file, [], layers)
+    settings = Layer(str(file or "the settings"), Path.cwd())
+    for layer in [*layers.values(), _read_overrides(overrides)]:
+        anchor_paths(layer)
+        _forget_other_method(settings, layer)
+        _merge(settings, layer)
+    name = recipe_name(file) if file else "run"
+    folder = settings.values.setdefault("output_dir", f"checkpoints/{name}{folder_suffix}")
+    if isinstance(folder, str):  # an empty name is refused, since it would mean the working folder
+        settings.values["output_dir"] = os.path.expanduser(folder) or None  # noqa: PTH111
+    if isinstance(method := settings.values.get("method"), dict):
+        method.setdefault("name", _DEFAULT_METHOD)
+    return validate(settings)
+
+
+def dump_recipe(recipe: Recipe) -> str:
+    """Every setting, as YAML that `load_recipe` reads back to an equal recipe from any folder."""
+    return write_yaml(recipe.model_dump(mode="json"))
+
+
+def flatten(recipe: Section) -> dict[str, Any]:
+    """JSON values by dotted key. A free-form mapping, such as `model.chat_template_options`, is one value."""
+    flat = {}
+    for name, value in recipe.model_dump(mode="json").items():
+        if isinstance(section := getattr(recipe, name), Section):
+            flat |= {f"{name}.{key}": inner for key, inner in flatten(section).items()}
+        else:
+            flat[name] = value
+    return flat
+
+
+def plugin_files(recipe: Recipe) -> list[str]:
+    """Each Python file of the user's that the recipe loads."""
+    flat = flatten(recipe)
+    return list(dict.fromkeys(flat[key].rpartition(":")[0] for key in PLUGIN_KEYS if flat.get(key)))
+
+
+def _read_with_bases(file: Path, children: list[Path], layers: dict[Path, Layer]) -> None:
+    """Adds the file's bases to `layers` and then the file. One that is reached twice counts the first time."""
+    layer = read_file(file)
+    if children:
+        layer.values.pop("output_dir", None)
+    chain = [*children, file.resolve()]
+    extends = layer.values.pop("extends", None)
+    for name in extends if isinstance(extends, list) else [] if extends is None else [extends]:
+        place = layer.places["extends",]
+        if not isinstance(name, str):
+            raise UserError(f"{place}: `extends` should name a recipe, or be a list of recipes.")
+        try:
+            base = find_recipe(name, extended_by=file)
+        except UserError as error:
+            raise UserError(f"{place}: {error}") from None
+        if base.resolve() in chain:
+            cycle = " -> ".join(path.name for path in [*chain[chain.index(base.resolve()) :], base])
+            raise UserError(f"{place}: `extends` goes in a cycle: {cycle}. Remove one of these links.")
+        if base.resolve() not in layers:
+            if len(chain) + len(layers) >= MAX_FILES:
+                raise UserError(f"{place}: `extends` may join at most {MAX_FILES} files.")
+            _read_with_bases(base, chain, layers)
+    layers[chain[-1]] = layer
+
+
+def _read_overrides(overrides: Sequence[str]) -> Layer:
+    """One layer for them all, so that `method.name` drops none of them, wherever it stands."""
+    combined = Layer("the overrides", Path.cwd())
+    for override in overrides:
+        _merge(combined, read_override(override))
+    return combined
+
+
+def _forget_other_method(settings: Layer, layer: Layer) -> None:
+    old, new = settings.values.get("method"), layer.values.get("method")
+    if not (isinstance(old, dict) and isinstance(new, dict) and "name" in new):
+        return
+    before = old.get("name", _DEFAULT_METHOD)
+    if new["name"] != before:
+        dropped = ", ".join(f"method.{name}" for name in old if name != "name")
+        note(
+            f"{layer.places['method', 'name']}: the method changes from {before} to {new['name']}, "
+            f"and starts from its own defaults{f' (dropped: {dropped})' if dropped else ''}."
+        )
+        del settings.values["method"]
+
+
+def _merge(settings: Layer, layer: Layer) -> None:
+    settings.values = _merged(settings.values, layer.values, ())
+    settings.places |= layer.places
+
+
+def _merged(old: Any, new: Any, key: Key) -> Any:
+    """Mappings merge key by key, and anything else is replaced. `{}` empties a free-form mapping."""
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    if not new and key in FIELDS and FIELDS[key].annotation == dict[str, Any]:
+        return new
+    return old | {name: _merged(old.get(name), value, (*key, name)) for name, value in new.items()}

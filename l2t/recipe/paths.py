@@ -1,0 +1,98 @@
+"""Finds recipes by name, and makes the paths inside a recipe absolute."""
+
+import difflib
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from l2t.errors import UserError
+from l2t.recipe.layers import Layer
+
+_PACKAGED = Path(__file__).resolve().parent / "shipped"
+SHIPPED = _PACKAGED if _PACKAGED.is_dir() else _PACKAGED.parents[2] / "recipes"
+
+PLUGIN_KEYS = ("reward.function", "method.file")
+
+_NOT_A_FILE = re.compile(r"builtin:|hf:|\w+://")
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(:[^/@]+)?(@[^/]+)?")
+_DATA_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".gz", ".txt"}
+
+
+def shipped_recipes() -> dict[str, Path]:
+    """The recipes that come with l2t, by name. The folders called `parts` hold only pieces of recipes."""
+    return {
+        path.relative_to(SHIPPED).with_suffix("").as_posix(): path
+        for path in sorted(SHIPPED.rglob("*.yaml"))
+        if path.parent.name != "parts"
+    }
+
+
+def find_recipe(name: str | Path, extended_by: Path | None = None) -> Path:
+    """The file `name`, with or without its `.yaml`, or else the shipped recipe of that name."""
+    folder = extended_by.resolve().parent if extended_by else Path()
+    path = folder / os.path.expanduser(name)  # noqa: PTH111 - pathlib raises where there is no such user
+    candidates = [path, Path(f"{path}.yaml")]
+    if extended_by and candidates[1] == extended_by.resolve():
+        candidates.pop()  # a user's tooluse_rlsd.yaml may extend the shipped tooluse_rlsd
+    for candidate in candidates:
+        if os.path.isfile(candidate):  # noqa: PTH113 - pathlib raises for a name that is too long
+            return candidate
+    shipped = shipped_recipes()
+    if str(name) in shipped:
+        return shipped[str(name)]
+    if os.path.isdir(path):  # noqa: PTH112
+        raise UserError(f"{path} is a folder. Name a recipe file, such as {path / 'recipe.yaml'}.")
+    near = difflib.get_close_matches(re.sub(r"^recipes/|\.ya?ml$", "", str(name)), shipped, n=1)
+    advice = f"Did you mean the shipped recipe `{near[0]}`?" if near else f"Shipped recipes: {', '.join(shipped)}."
+    raise UserError(f"the recipe {path} does not exist. {advice}")
+
+
+def recipe_name(path: Path) -> str:
+    """The file's stem. A shipped recipe's name has its folder too, so that no two share a run folder."""
+    if path.resolve().is_relative_to(SHIPPED):
+        return "-".join(path.resolve().relative_to(SHIPPED).with_suffix("").parts)
+    return path.stem
+
+
+def anchor_paths(layer: Layer) -> None:
+    """Make the layer's paths absolute. Values of a wrong type are left for validation to report."""
+    rules: dict[str, Callable[[str, Path], str]] = {"model.path": _model, "data.train": _data, "data.val": _data}
+    for dotted, rule in (rules | dict.fromkeys(PLUGIN_KEYS, _plugin)).items():
+        section, name = dotted.split(".")
+        values = layer.values.get(section)
+        if isinstance(values, dict) and name in values:
+            try:
+                values[name] = _apply(rule, values[name], layer.folder)
+            except (OSError, RuntimeError, ValueError) as error:
+                raise UserError(f"{layer.places[section, name]}: `{dotted}` is not a usable path: {error}") from error
+
+
+def _apply(rule: Callable[[str, Path], str], value: Any, folder: Path) -> Any:
+    if isinstance(value, list):
+        return [_apply(rule, item, folder) for item in value]
+    return rule(value, folder) if value and isinstance(value, str) else value
+
+
+def _absolute(text: str, folder: Path) -> str:
+    """Keeps the last name even if it is a link, since a data file's suffix tells its format."""
+    path = folder / Path(text).expanduser()
+    return os.path.normpath(path.parent.resolve() / path.name)
+
+
+def _model(text: str, folder: Path) -> str:
+    local = text.startswith((".", "~")) or text.count("/") > 1 or (folder / text).exists()
+    return _absolute(text, folder) if local else text
+
+
+def _data(text: str, folder: Path) -> str:
+    if _NOT_A_FILE.match(text):
+        return text
+    on_hub = _HUB_NAME.fullmatch(text) and Path(text).suffix.lower() not in _DATA_SUFFIXES
+    return text if on_hub and not (folder / text).exists() else _absolute(text, folder)
+
+
+def _plugin(text: str, folder: Path) -> str:
+    file, colon, name = text.rpartition(":")
+    return f"{_absolute(file, folder)}:{name}" if colon else text
