@@ -1,0 +1,80 @@
+"""What a step's samples and its clock say, before and apart from any loss."""
+
+from statistics import fmean
+
+from l2t.metrics.summary import share, spread
+from l2t.types import Batch, End, Group, Metrics, Sample
+
+
+def group_metrics(groups: list[Group], batch: Batch, *, max_prompt_tokens: int, with_teacher: bool) -> Metrics:
+    """Lengths cover every episode. Scores and teacher contexts cover the samples: those whose reward did not fail."""
+    episodes = [episode for group in groups for episode in group.episodes]
+    prompts = [episode.prompt_length for episode in episodes]
+    return {
+        **_critic([sample for samples in batch for sample in samples]),
+        **spread("prompt_length", prompts),
+        **share("prompt_length/clip_ratio", [length >= max_prompt_tokens for length in prompts]),
+        **spread("response_length", [len(episode.sampled) for episode in episodes]),
+        **share("response_length/clip_ratio", [episode.end == End.LENGTH for episode in episodes]),
+        **spread("num_turns", [episode.num_turns for episode in episodes]),
+        **share("response/aborted_ratio", [not episode.sampled for episode in episodes]),
+        "faults/reward_failures": sum(episode.reward is None for episode in episodes),
+        **(_contexts(batch) if with_teacher else {}),
+    }
+
+
+def _critic(samples: list[Sample]) -> Metrics:
+    scores = [sample.episode.reward.score for sample in samples if sample.episode.reward]
+    answered = [sample for sample in samples if sample.episode.sampled]
+    advantages = [sample.advantage for sample in answered]
+    tokens = [len(sample.episode.sampled) for sample in answered]
+    return {
+        **spread("critic/score", scores),
+        **spread("critic/rewards", scores),
+        **spread("critic/advantages", advantages, tokens),
+        **spread("critic/returns", advantages, tokens),
+    }
+
+
+def _contexts(batch: Batch) -> Metrics:
+    samples = [sample for group in batch for sample in group]
+    if not samples:
+        return {}
+    contexts = [sample.context for sample in samples if sample.context]
+    counts = {
+        "correct_sample_fraction": sum(sample.correct for sample in samples),
+        "success_sample_fraction": sum(context.has_solution for context in contexts),
+        "feedback_available_fraction": sum(map(_has_feedback, samples)),
+        "feedback_used_fraction": sum(context.has_feedback for context in contexts),
+        "reprompt_sample_fraction": len(contexts),
+        "empty_target_batch": len(samples) - len(contexts),
+    }
+    successes = [any(sample.correct for sample in group) for group in batch if group]
+    return {
+        **{f"self_distillation/{name}": count / len(samples) for name, count in counts.items()},
+        **share("self_distillation/success_group_fraction", successes),
+        "faults/shortened_contexts": sum(context.shortened for context in contexts),
+    }
+
+
+def _has_feedback(sample: Sample) -> bool:
+    return bool(sample.episode.reward and sample.episode.reward.feedback.strip())
+
+
+def speed_metrics(groups: list[Group], timings: dict[str, float], devices: int) -> Metrics:
+    """`timings` holds seconds by phase. Rank r sampled `groups[r::devices]`."""
+    per_group = [sum(len(episode.tokens) for episode in group.episodes) for group in groups]
+    per_rank = [sum(per_group[rank::devices]) for rank in range(devices)]
+    total = sum(per_group)
+    responses = sum(len(episode.sampled) for group in groups for episode in group.episodes)
+    metrics = {f"timing_s/{phase}": seconds for phase, seconds in timings.items()}
+    for phase, tokens in (("gen", responses), ("update_actor", total)):
+        if phase in timings and tokens:
+            metrics[f"timing_per_token_ms/{phase}"] = 1000 * timings[phase] / tokens
+    if seconds := timings.get("step"):
+        metrics |= {"perf/time_per_step": seconds, "perf/throughput": fmean(per_rank) / seconds}
+    return metrics | {
+        "perf/total_num_tokens": total,
+        **spread("global_seqlen", per_rank),
+        "global_seqlen/minmax_diff": max(per_rank) - min(per_rank),
+    }

@@ -1,0 +1,67 @@
+"""The process that talks to W&B, run as a script by wandb_link.py.
+
+It reads JSON lines: the run's settings, then records, then an exit code. It answers with lines that say where the
+records go. It has no terminal, so W&B can neither prompt nor print, and it sees none of the trainer's output.
+"""
+
+import json
+import os
+import sys
+import threading
+import time
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, TextIO
+
+ORPHAN_GRACE_S = 3
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    inbox: SimpleQueue[Any] = SimpleQueue()
+    threading.Thread(target=_receive, args=(inbox,), daemon=True).start()
+    import wandb  # only now, so that the pipe is being emptied during the import
+
+    start = inbox.get()
+    run = _open_run(start["init"], start["online"], answers)
+    run.define_metric("*", step_metric=start["axis"])
+    while isinstance(record := inbox.get(), dict):
+        run.log({key: wandb.Table(**value) if isinstance(value, dict) else value for key, value in record.items()})
+    run.finish(exit_code=record)
+
+
+def _receive(inbox: SimpleQueue[Any]) -> None:
+    """Keeps the trainer from ever waiting on the pipe, and ends this process soon after a trainer that was killed."""
+    # Not sys.stdin, since a thread that blocks in it aborts Python's exit. The last line may be cut short.
+    with os.fdopen(os.dup(0), "rb") as lines, suppress(ValueError):
+        for line in lines:
+            inbox.put(json.loads(line))
+    inbox.put(1)
+    time.sleep(ORPHAN_GRACE_S)
+    os._exit(1)  # W&B's service watches its parent, and follows
+
+
+def _open_run(init: dict[str, Any], online: bool, answers: TextIO) -> Any:
+    import wandb
+
+    settings = {"console": "off", "save_code": False, "x_stats_pid": os.getppid()}
+    reason = ""
+    if online:
+        try:
+            if wandb.login(prompt=False, verify=False):
+                print("online", file=answers)
+                run = wandb.init(**init, mode="online", resume="allow", settings=settings)
+                print(run.url, file=answers)
+                return run
+            reason = " (`wandb login` turns uploads on)"
+        except Exception as error:
+            print(error, file=sys.stderr)
+            reason = f" (could not connect: {' '.join(str(error).split())[:200]})"
+            wandb.teardown()
+    print(f"offline{reason}", file=answers)
+    return wandb.init(**init, mode="offline", settings=settings | {"x_disable_stats": True, "x_disable_meta": True})
+
+
+if __name__ == "__main__":
+    main()
