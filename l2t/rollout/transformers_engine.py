@@ -1,0 +1,130 @@
+"""The sampling engine that needs only Transformers."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers.initialization import no_init_weights
+
+from l2t.rollout.decoding import MAX_ROWS, Scheduler
+from l2t.rollout.packed_linear import can_pack, pack_linears
+from l2t.rollout.sampler import Completion, EngineSettings, Request
+from l2t.rollout.shared_decoder import SharedDecoder, cache_dtype, enable_sharing
+
+MIN_CACHE_BYTES = 2**30
+
+
+class TransformersSampler:
+    name = "transformers"
+
+    def __init__(self, settings: EngineSettings) -> None:
+        self.settings = settings
+        self.model = _empty_model(settings)
+        self.names = {name for name, _ in self.model.named_parameters()}
+        self.shares_prompts = enable_sharing(self.model)
+        self.cache_tokens = _cache_tokens(self.model, settings)
+        packs = self.shares_prompts and can_pack(settings.device, settings.dtype)
+        self.packed = pack_linears(self.model) if packs else {}
+        self.awake = False
+
+    @torch.no_grad()
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        self.awake = False
+        parameters = dict(self.model.named_parameters())
+        loaded = set()
+        for name, tensor in weights:
+            loaded.add(name)
+            for layer in self.packed.get(name, ()):
+                layer.load(tensor)
+            if (parameter := parameters.get(name)) is not None:
+                if parameter.numel() == 0:
+                    parameter.data = parameter.new_empty(tensor.shape)
+                parameter.copy_(tensor)
+        if loaded != self.names:
+            raise ValueError(f"These weights are missing or unknown: {sorted(loaded ^ self.names)}")
+        self.awake = True
+
+    @torch.inference_mode()
+    def sample(self, requests: list[Request], should_stop: Callable[[], bool] = bool) -> list[list[Completion]]:
+        if not self.awake:
+            raise RuntimeError("The engine has no weights: call load_weights first.")
+        scheduler = Scheduler(
+            new_decoder=partial(SharedDecoder if self.shares_prompts else PlainDecoder, self.model),
+            max_prompts=MAX_ROWS if self.shares_prompts else 1,
+            cache_tokens=self.cache_tokens,
+            max_length=self.settings.max_length,
+            stop_tokens=self.settings.stop_tokens,
+        )
+        return scheduler.sample(requests, should_stop)
+
+    def sleep(self) -> None:
+        if self.settings.device.type == "cuda":
+            self._release()
+
+    def close(self) -> None:
+        self._release()
+        self.model, self.packed = torch.nn.Module(), {}
+
+    def _release(self) -> None:
+        self.awake = False
+        for parameter in self.model.parameters():
+            parameter.data = parameter.new_empty(0)
+
+
+class PlainDecoder:
+    """Any architecture, on its own attention and cache. It takes one prompt, since padding can upset a recurrence."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model = model
+        accepted = inspect.signature(model.forward).parameters
+        # The argument's name depends on the architecture and on the version of Transformers.
+        self.cache_name = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
+        self.length = 0
+
+    def prefill(self, prompts: list[list[int]], check: Callable[[], None]) -> Tensor:
+        check()
+        return self._forward(torch.tensor(prompts, device=self.model.device), cache=None)
+
+    def step(self, rows: list[int], tokens: Tensor) -> Tensor:
+        if rows != list(range(self.rows)):
+            self.cache.reorder_cache(torch.tensor(rows, device=tokens.device))
+        return self._forward(tokens[:, None], self.cache)
+
+    def _forward(self, tokens: Tensor, cache: object) -> Tensor:
+        positions = torch.arange(self.length, self.length + tokens.shape[1], device=tokens.device).expand_as(tokens)
+        output = self.model(
+            tokens, position_ids=positions, use_cache=True, logits_to_keep=1, **{self.cache_name: cache}
+        )
+        self.cache = output[self.cache_name]
+        self.rows: int = len(tokens)
+        self.length += tokens.shape[1]
+        return output.logits[:, -1]
+
+
+def _empty_model(settings: EngineSettings) -> PreTrainedModel:
+    path, trust = settings.model_path, settings.trust_remote_code
+    config = AutoConfig.from_pretrained(path, trust_remote_code=trust)
+    with no_init_weights(), settings.device:
+        model = AutoModelForCausalLM.from_config(config, dtype=settings.dtype, trust_remote_code=trust)
+    model.tie_weights()
+    if model.state_dict().keys() & dict(model.named_buffers()).keys():
+        # Saved buffers, such as a router's bias, are no parameters, so `load_weights` will never bring them.
+        del model
+        model = AutoModelForCausalLM.from_pretrained(path, dtype=settings.dtype, trust_remote_code=trust)
+    return model.to(settings.device).eval().requires_grad_(False)
+
+
+def _cache_tokens(model: PreTrainedModel, settings: EngineSettings) -> int:
+    """The cache's budget. It ignores how much memory is free, since the batches decide the results' last bits."""
+    budget = weights = sum(parameter.nbytes for parameter in model.parameters())
+    if settings.device.type == "cuda":
+        total = torch.cuda.get_device_properties(settings.device).total_memory
+        budget = int(total * settings.gpu_memory_fraction) - weights
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    numbers = 2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * head_size
+    return max(budget, MIN_CACHE_BYTES) // (numbers * cache_dtype(settings.device, settings.dtype).itemsize)
