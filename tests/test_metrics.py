@@ -1,3 +1,4 @@
+import doctest
 import itertools
 import json
 import math
@@ -17,6 +18,7 @@ from l2t.metrics.step import group_metrics, speed_metrics
 from l2t.metrics.validation import validation_metrics
 from l2t.metrics.votes import vote_weights
 from l2t.types import Context, End, Failure, Reward, Sample
+from tests.documented import PAGE, undocumented
 from tests.episodes import episode, group, votes
 
 FAILED = Failure("timed out")
@@ -209,3 +211,21 @@ def test_history_passes_over_a_torn_last_line_and_names_any_other(tmp_path):
     append_metrics(tmp_path, {STEP: 3})
     with pytest.raises(UserError, match=r"metrics\.jsonl:2"):
         read_metrics(tmp_path)
+
+
+def test_the_docs_list_every_key_and_no_invented_one():
+    groups, batch = a_step()
+    keys = [
+        *group_metrics(groups, batch, max_prompt_tokens=8, with_teacher=True),
+        *speed_metrics(groups, {"gen": 1.0, "update_actor": 1.0, "step": 2.0}, 1),
+        *mismatch_metrics([[-1.0, -2.0], [-3.0]], [[-1.1, -2.0], [-2.5]], 2.0),
+        *validation_metrics([group(votes("AABC"), source="a/b")]),
+    ]
+    invented = ["actor/new", "timing_s/start_profile", "val-aux/quiz/acc/median@4", "val-core/quiz/score/mean@4"]
+    assert undocumented(keys + invented) == invented
+
+
+def test_the_docs_example_is_true():
+    failed, attempted = doctest.testfile(str(PAGE), module_relative=False, encoding="utf-8")
+    assert attempted
+    assert not failed
