@@ -1,0 +1,55 @@
+"""The rewards that a row's `kind` picks. Each reads its gold answer with a function that raises ValueError."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from l2t.errors import UserError
+from l2t.rewards import math, mcq, tooluse
+from l2t.rewards.text import shorten
+from l2t.types import Failure, Reward, Row, Task
+
+
+@dataclass(frozen=True)
+class Kind:
+    field: str  # the row's field that holds the gold answer
+    read: Callable[[Any], Any]  # that field's value to the gold answer
+    score: Callable[..., Reward]  # (response, gold answer)
+
+
+KINDS = {
+    "tooluse": Kind("answer", tooluse.read_gold, tooluse.score),
+    "mcq": Kind("answer", mcq.read_gold, mcq.score),
+    "math": Kind("answer", math.read_gold, math.score),
+}
+
+
+def check(tasks: Sequence[Task]) -> set[str]:
+    """Raises UserError for the first task that cannot be scored. Returns the kinds that occur."""
+    for task in tasks:
+        where, name = task.origin or f"row {task.index + 1}", task.row.get("kind")
+        if not isinstance(name, str) or name not in KINDS:
+            raise UserError(
+                f"{where}: there is no reward for the kind {name!r}. "
+                f"Use one of {', '.join(KINDS)}, or name your own in reward.function."
+            )
+        kind = KINDS[name]
+        value = task.row.get(kind.field)
+        try:
+            kind.read("" if value is None else value)
+        except (ValueError, RecursionError) as error:
+            raise UserError(
+                f"{where}: this {name} row has {shorten(repr(value), 80)} as its `{kind.field}`: {error}."
+            ) from error
+    return {task.row["kind"] for task in tasks}
+
+
+def warm_up(kinds: set[str]) -> None:
+    if "math" in kinds:
+        math.warm_up()
+
+
+def score(response: str, row: Row, timeout_s: float) -> Reward | Failure:
+    kind = KINDS[row["kind"]]
+    answer = response.rpartition("</think>")[2]  # a draft in the model's reasoning is not its answer
+    return kind.score(answer, kind.read(row[kind.field]))

@@ -1,0 +1,48 @@
+"""The trainer's side of the rewards: checks before the first step, then scoring."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Self
+
+from l2t.rewards import builtin, custom
+from l2t.rewards.pool import Job, Pool
+from l2t.rewards.worker import Settings
+from l2t.types import Failure, Reward, Row, Task
+
+if TYPE_CHECKING:  # every worker imports this package, and has no use for pydantic
+    from l2t.recipe.schema import RewardConfig
+
+MAX_DEFAULT_WORKERS = 8
+
+
+class Scorer:
+    """Scores responses in parallel, each under a deadline. Use it in a `with` block, which ends the workers."""
+
+    def __init__(self, config: "RewardConfig", tasks: Sequence[Task]) -> None:
+        """Raises UserError if the tasks cannot be scored. The workers warm up in the background."""
+        if config.function:
+            custom.load(config.function)
+            kinds = set()
+        else:
+            kinds = builtin.check(tasks)
+        settings = Settings(config.function, kinds, config.timeout_s, config.success_threshold)
+        self._config = config
+        self._pool = Pool(settings, config.workers or default_workers())
+
+    def score(self, pairs: Sequence[tuple[str, Row]], should_stop: Callable[[], bool] = bool) -> list[Reward | Failure]:
+        """One outcome for each (response, row), in order. Raises Stopped soon after `should_stop()` is true."""
+        return self._pool.run([Job(response, row, self._config.timeout_s) for response, row in pairs], should_stop)
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def default_workers() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(MAX_DEFAULT_WORKERS, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))

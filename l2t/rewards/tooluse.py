@@ -1,0 +1,106 @@
+"""Tool use: the response makes the expected calls, in any order."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any, NoReturn, Self
+
+from l2t.rewards.text import graded, shorten, unreadable
+from l2t.types import Reward
+
+_MARKER = re.compile(r"(?P<line_start>^[ \t]*)?\bAction:(?P<name>.*)|\bAction Input:", re.MULTILINE)
+_LEAD_IN = re.compile(r'\s*(?:```\w*\s*|[^{\["\n]*(?=\{))?')  # a code fence, or words before the object
+
+
+def _float(text: str) -> float:
+    number = float(text)
+    return int(number) if number.is_integer() else number
+
+
+def _constant(text: str) -> NoReturn:
+    raise ValueError(f"{text} is not JSON")
+
+
+_DECODER = json.JSONDecoder(parse_float=_float, parse_constant=_constant)
+_canonical = json.JSONEncoder(sort_keys=True, ensure_ascii=False).encode
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    arguments: Any
+    name: str
+    text: str  # the same for equal calls: key order is free and 1.0 is 1, but true is not 1 as it is in Python
+
+    @classmethod
+    def of(cls, name: str, arguments: Any) -> Self:
+        return cls(arguments, name.strip(), f"{name.strip()} {_canonical(arguments)}")
+
+
+def read_gold(answer: str) -> list[Call]:
+    form = 'it must be a JSON list of one or more {"Action": name, "Action_Input": JSON object or its text}'
+    try:
+        calls = [_gold_call(item["Action"], item["Action_Input"]) for item in _DECODER.decode(answer)]
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(form) from error
+    if not calls or not all(call.name and isinstance(call.arguments, dict) for call in calls):
+        raise ValueError(form)
+    return calls
+
+
+def _gold_call(name: str, arguments: Any) -> Call:
+    return Call.of(name, _DECODER.decode(arguments) if isinstance(arguments, str) else arguments)
+
+
+def read_calls(response: str) -> list[Call]:
+    """Raises ValueError with a sentence for the teacher if the response has no call, or a broken one."""
+    calls, position = [], 0
+    action = None  # the `Action:` that awaits its input
+    while marker := _MARKER.search(response, position):
+        position = marker.end()
+        if marker["name"] is not None:
+            _refuse_dangling(action)
+            action = marker
+        elif action:
+            call, position = _read_input(action["name"].strip(), response, position)
+            calls.append(call)
+            action = None
+    _refuse_dangling(action)
+    if not calls:
+        raise ValueError("The response has no `Action:` line followed by an `Action Input:` line.")
+    return calls
+
+
+def _refuse_dangling(action: re.Match[str] | None) -> None:
+    if action and action["line_start"] is not None:  # inside a sentence, the word is only prose
+        raise ValueError(f"The call of {shorten(action['name'].strip())} has no `Action Input:` line.")
+
+
+def _read_input(name: str, response: str, position: int) -> tuple[Call, int]:
+    lead_in = _LEAD_IN.match(response, position)
+    assert lead_in
+    try:
+        arguments, end = _DECODER.raw_decode(response, lead_in.end())
+        return Call.of(name, arguments), end
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"The input of {shorten(name)} is not valid JSON.") from error
+
+
+def score(response: str, gold: list[Call]) -> Reward:
+    expected = f"Expected: {'; '.join(call.text for call in gold)}"
+    try:
+        calls = read_calls(response)
+    except ValueError as error:
+        return unreadable(f"{error}\n{expected}", merged_acc=0.0)
+    texts = sorted(call.text for call in calls)
+    return graded(
+        texts == sorted(call.text for call in gold),
+        pred="; ".join(texts),
+        feedback=f"Called: {shorten('; '.join(call.text for call in calls), 1000)}\n{expected}",
+        merged_acc=float(_merged(calls) == _merged(gold)),
+    )
+
+
+def _merged(calls: list[Call]) -> tuple[list[str], dict[str, Any]]:
+    """The looser comparison behind the published figures: the names, and all arguments as one object."""
+    objects = [call.arguments for call in calls if isinstance(call.arguments, dict)]
+    return sorted(call.name for call in calls), {key: value for each in objects for key, value in each.items()}
