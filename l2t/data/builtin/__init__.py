@@ -1,0 +1,26 @@
+"""Generated tasks, small enough for a 135M model to learn on a laptop. They never depend on the run's seed."""
+
+import random
+from collections.abc import Callable, Iterator
+
+from l2t.data.builtin import arithmetic, mcq, tooluse
+from l2t.errors import UserError
+from l2t.types import Row
+
+GENERATORS: dict[str, Callable[[random.Random], Iterator[Row]]] = {
+    "tooluse": tooluse.rows,
+    "mcq": mcq.rows,
+    "math": arithmetic.rows,
+}
+VALIDATION_ROWS = 48
+
+
+def generate(name: str, split: str) -> list[Row]:
+    """A generator yields each of its questions once, so the two splits share none."""
+    if name not in GENERATORS:
+        known = ", ".join(f"builtin:{known}" for known in GENERATORS)
+        raise UserError(f"data.{split}: there is no builtin:{name}. Use one of {known}.")
+    draw = random.Random(name)
+    rows = [row | {"kind": name, "dataset": name} for row in GENERATORS[name](draw)]
+    draw.shuffle(rows)
+    return rows[:VALIDATION_ROWS] if split == "val" else rows[VALIDATION_ROWS:]
