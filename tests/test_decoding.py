@@ -21,8 +21,9 @@ NEEDS_GPU = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(),
 DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_GPU)]
 REQUESTS = [
     Request([5, 6, 7, 8, 9, 10, 11, 12, 13], 4, 100, 14),
-    Request([40], 3, 200, 9, temperature=0.7),
-    Request([5, 6, 7, 8, 9, 10, 30], 2, 300, 14, temperature=1.3),
+    Request([40], 3, 200, 9),
+    Request([5, 6, 7, 8, 9, 10, 30], 2, 300, 14),
+    Request(list(range(3, 150)), 2, 600, 5, temperature=0.7),
     Request([5, 6, 7], 1, 400, 1),
     Request([5, 6, 7], 5, 500, 12),
 ]
@@ -123,6 +124,7 @@ def test_any_schedule_draws_the_same_samples(llama, shapes, pass_tokens, budget)
     expected = engine.sample(requests)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(shared_decoder, "PASS_TOKENS", pass_tokens)
+        patch.setattr(shared_decoder, "CPU_QUERIES", 4)
         patch.setattr(shared_decoder, "GROWTH", 3)
         patch.setattr(decoding, "RESERVED_TOKENS", 2)
         patch.setattr(engine, "cache_tokens", budget)
@@ -219,20 +221,26 @@ def test_draws_follow_the_distribution(device, seed, size, spread, temperature, 
     expected = (TopPLogitsWarper(top_p)(None, expected) if top_p < 1 else expected)[0].softmax(-1)
     count = 400
     uniforms = [0.0, *((i + 0.5) / count for i in range(count)), 1 - 2**-53]
-    rows = len(uniforms)
-    tokens, logprobs = draw(logits.expand(rows, -1).to(device), [temperature] * rows, [top_p] * rows, uniforms)
+    tokens, logprobs = draw(logits.expand(len(uniforms), -1).to(device), temperature, top_p, uniforms)
     tokens, logprobs = tokens.cpu(), logprobs.cpu()
     shares = tokens[1:-1].bincount(minlength=size) / count
-    assert (shares.cumsum(0) - expected.cumsum(0)).abs().max() < 0.51 / count
+    order = expected.argsort(descending=True) if top_p < 1 else torch.arange(size)
+    assert (shares - expected)[order].cumsum(0).abs().max() < 0.51 / count
     assert torch.allclose(logprobs[1:-1].double(), expected[tokens[1:-1]].log(), atol=1e-4)
     assert logprobs.isfinite().all() and (expected[tokens] > 0).all()
 
 
-def test_rows_keep_their_own_settings():
+def test_rows_with_narrow_and_wide_nuclei_are_drawn_together():
+    logits = torch.randn(40, 900, generator=torch.Generator().manual_seed(0)) * torch.linspace(0.1, 8, 40)[:, None]
+    uniforms = torch.linspace(0.99, 0.01, 40).tolist()
+    tokens, logprobs = draw(logits, 1.0, 0.9, uniforms)
+    alone = [draw(row[None], 1.0, 0.9, [uniform]) for row, uniform in zip(logits, uniforms, strict=True)]
+    assert tokens.tolist() == [token.item() for token, _ in alone]
+    assert logprobs.tolist() == pytest.approx([logprob.item() for _, logprob in alone], abs=1e-6)
+
+
+def test_temperature_zero_takes_the_likeliest_token():
     logits = torch.randn(4, 300, generator=torch.Generator().manual_seed(0))
-    rows = [(0.0, 0.5, 0.9), (1.0, 1.0, 0.3), (0.5, 0.2, 0.7), (2.0, 0.9, 0.85)]
-    tokens, logprobs = draw(logits, *map(list, zip(*rows, strict=True)))
-    for i, row in enumerate(rows):
-        token, logprob = draw(logits[i : i + 1], *([value] for value in row))
-        assert (token.item(), logprob.item()) == (tokens[i].item(), pytest.approx(logprobs[i].item()))
-    assert (tokens[0], logprobs[0].item()) == (logits[0].argmax(), pytest.approx(logits[0].log_softmax(0).max().item()))
+    tokens, logprobs = draw(logits, 0.0, 0.5, [0.9] * 4)
+    best = logits.log_softmax(-1).max(-1)
+    assert torch.equal(tokens, best.indices) and torch.allclose(logprobs, best.values)

@@ -56,6 +56,11 @@ class Job:
     prompt: list[int]
     drafts: list[Draft]
 
+    @property
+    def distribution(self) -> tuple[float, float]:
+        """The temperature and top-p, which all the jobs of a batch have in common."""
+        return self.drafts[0].request.temperature, self.drafts[0].request.top_p
+
 
 @dataclass(frozen=True)
 class Scheduler:
@@ -73,7 +78,7 @@ class Scheduler:
         groups = [self._drafts(request) for request in requests]
         jobs = [job for group in groups for job in self._jobs(group)]
         # Sorting puts each prompt after the one with which it shares the longest prefix.
-        waiting = deque(sorted(jobs, key=lambda job: job.prompt))
+        waiting = deque(sorted(jobs, key=lambda job: (job.distribution, job.prompt)))
         while waiting:
             waiting.extend(self._decode(self._admit(waiting), check))
         return [[Completion(draft.tokens, draft.logprobs, draft.end) for draft in group] for group in groups]
@@ -92,7 +97,7 @@ class Scheduler:
 
     def _admit(self, waiting: deque[Job]) -> list[Job]:
         batch = [waiting.popleft()]
-        while waiting and self._fits([*batch, waiting[0]]):
+        while waiting and waiting[0].distribution == batch[0].distribution and self._fits([*batch, waiting[0]]):
             batch.append(waiting.popleft())
         return batch
 
@@ -112,7 +117,8 @@ class Scheduler:
         steps = 0
         while True:
             check()
-            tokens = self._extend(drafts, logits)
+            tokens, logprobs = draw(logits, *batch[0].distribution, [draft.generator.random() for draft in drafts])
+            self._extend(drafts, tokens, logprobs)
             steps += 1
             rows = fill_gaps([not draft.finished for draft in drafts])
             if not rows:
@@ -123,13 +129,7 @@ class Scheduler:
             drafts = [drafts[row] for row in rows]
             logits = decoder.step([parents[row] for row in rows] if steps == 1 else rows, tokens[rows])
 
-    def _extend(self, drafts: list[Draft], logits: Tensor) -> Tensor:
-        tokens, logprobs = draw(
-            logits,
-            [draft.request.temperature for draft in drafts],
-            [draft.request.top_p for draft in drafts],
-            [draft.generator.random() for draft in drafts],
-        )
+    def _extend(self, drafts: list[Draft], tokens: Tensor, logprobs: Tensor) -> None:
         for draft, token, logprob in zip(drafts, tokens.tolist(), logprobs.tolist(), strict=True):
             if not math.isfinite(logprob):
                 raise RunError("The model's logits are not finite, so training has diverged. Lower train.lr.")
@@ -137,7 +137,6 @@ class Scheduler:
             draft.logprobs.append(logprob)
             if token in self.stop_tokens:
                 draft.end = End.STOP
-        return tokens
 
 
 def _prompt_tokens(batch: list[Job]) -> int:

@@ -22,6 +22,7 @@ from l2t.rollout.decoding import fill_gaps
 
 ATTENTION = "l2t_sampling"
 PASS_TOKENS = 1024  # prompt tokens in one forward pass
+CPU_QUERIES = 64  # prompt tokens that attend together; the CPU kernel hardly skips the keys that a mask hides
 GROWTH = 64  # tokens by which the rows' cache grows
 UNSUPPORTED = ("softcap", "s_aux", "position_bias")  # options of an attention layer that change its scores
 
@@ -74,9 +75,16 @@ def enable_sharing(model: PreTrainedModel) -> bool:
     return False
 
 
-def cache_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+def key_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
     """Scores need float32, and only CUDA multiplies narrower matrices into that."""
     return dtype if device.type == "cuda" else torch.float32
+
+
+def _new_cache(call: Call, rows: int, tokens: int) -> list[Tensor]:
+    """Keys and values, [rows, H, tokens, D]. The keys lie transposed, since `bmm` would copy a slice of them if not."""
+    _, heads, _, size = call.key.shape
+    keys = call.key.new_zeros(rows, heads, size, tokens, dtype=key_dtype(call.key.device, call.key.dtype))
+    return [keys.mT, call.value.new_zeros(rows, heads, tokens, call.value.shape[-1])]
 
 
 @dataclass(frozen=True)
@@ -93,7 +101,6 @@ class SharedDecoder:
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
         self.device = model.device
-        self.dtype = cache_dtype(model.device, model.dtype)
         self.prompt_cache: dict[int, list[Tensor]] = {}  # each layer's keys and values, [G, H, P, D]
         self.row_cache: dict[int, list[Tensor]] = {}  # the same, [B, H, T or more, D]
         self.lengths: list[int] = []  # [G]
@@ -157,15 +164,13 @@ class SharedDecoder:
         for tensors in cache.values():
             for i, tensor in enumerate(tensors):
                 if moves:
-                    tensor.index_copy_(0, targets, tensor.index_select(0, sources))
+                    dense = tensor if tensor.is_contiguous() else tensor.mT  # so that whole rows move as blocks
+                    dense.index_copy_(0, targets, dense.index_select(0, sources))
                 tensors[i] = tensor[: len(kept)]
 
     def _attend_prompts(self, spans: list[Span], call: Call) -> Tensor:
         if call.layer not in self.prompt_cache:
-            shape = (len(self.lengths), call.key.shape[1], max(self.lengths))
-            self.prompt_cache[call.layer] = [
-                new.new_zeros(*shape, new.shape[-1], dtype=self.dtype) for new in (call.key, call.value)
-            ]
+            self.prompt_cache[call.layer] = _new_cache(call, len(self.lengths), max(self.lengths))
         cache = self.prompt_cache[call.layer]
         sizes = [span.stop - span.start for span in spans]
         outputs = []
@@ -175,16 +180,17 @@ class SharedDecoder:
                 if span.inherits:
                     stored[span.prompt, :, : span.start] = stored[span.prompt - 1, :, : span.start]
                 stored[span.prompt, :, span.start : span.stop] = new[0]
-            key, value = (stored[span.prompt, None, :, : span.stop].to(query.dtype) for stored in cache)
-            outputs.append(_attend_causally(query, key, value, call.scale, call.window).transpose(1, 2))
+            if span.start:
+                news = [stored[span.prompt, None, :, : span.stop].to(query.dtype).contiguous() for stored in cache]
+            outputs += _attend_causally(query, news[0], news[1], call.scale, call.window)
         return torch.cat(outputs, 1)
 
     def _attend_rows(self, call: Call) -> Tensor:
         """Attend to each row's own tokens and to its prompt apart, and weigh the two by their shares of the softmax."""
         rows, heads, _, size = call.key.shape
-        query = call.query.reshape(rows * heads, -1, size).to(self.dtype)  # [B·H, Q, D]
         first = max(0, self.steps - call.window) if call.window else 0
         key, value = (stored[:, :, first : self.steps].flatten(0, 1) for stored in self._append(call))
+        query = call.query.reshape(rows * heads, -1, size).to(key.dtype)  # [B·H, Q, D]
         own, own_total = _attend(query, key, value, call.scale)
 
         to_grid, to_rows = self._indices(heads)
@@ -198,15 +204,12 @@ class SharedDecoder:
         return output.to(call.query.dtype).view(rows, 1, call.query.shape[1], -1)
 
     def _append(self, call: Call) -> list[Tensor]:
-        news = (call.key, call.value)
         if self.steps % GROWTH == 1:
-            grown = [
-                new.new_empty(*new.shape[:2], self.steps - 1 + GROWTH, new.shape[3], dtype=self.dtype) for new in news
-            ]
+            grown = _new_cache(call, len(self.owners), self.steps - 1 + GROWTH)
             for larger, stored in zip(grown, self.row_cache.get(call.layer, ()), strict=False):
                 larger[:, :, : self.steps - 1] = stored
             self.row_cache[call.layer] = grown
-        for stored, new in zip(self.row_cache[call.layer], news, strict=True):
+        for stored, new in zip(self.row_cache[call.layer], (call.key, call.value), strict=True):
             stored.narrow(2, self.steps - 1, 1).copy_(new)
         return self.row_cache[call.layer]
 
@@ -243,14 +246,17 @@ def _attend(
     return torch.bmm(weights.to(value.dtype), value), total
 
 
-def _attend_causally(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-    """Attention of a sequence's last tokens to all of it."""
-    before = key.shape[2] - query.shape[2]
-    mask = None
-    if before or window:
-        mask = query.new_ones(query.shape[2], key.shape[2], dtype=torch.bool).tril_(before)
-        mask = mask.triu_(before - window + 1) if window else mask
-    return scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
+def _attend_causally(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Iterator[Tensor]:
+    """Attention of a sequence's last tokens to all of it, in parts of [1, tokens, H·Q, D]."""
+    stop = key.shape[2] - query.shape[2]
+    for part in query.split(CPU_QUERIES if query.is_cpu else PASS_TOKENS, 2):
+        start, stop = stop, stop + part.shape[2]
+        first = max(0, start + 1 - window) if window else 0
+        mask = part.new_full((stop - start, stop - first), -torch.inf).triu_(start - first + 1)
+        if window:
+            mask += torch.full_like(mask, -torch.inf).tril_(start - first - window)
+        keys, values = key[:, :, first:stop], value[:, :, first:stop]
+        yield scaled_dot_product_attention(part, keys, values, mask, scale=scale, enable_gqa=True).transpose(1, 2)
 
 
 def _passes(prompts: list[list[int]]) -> Iterator[list[Span]]:

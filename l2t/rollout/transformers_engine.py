@@ -12,7 +12,7 @@ from transformers.initialization import no_init_weights
 from l2t.rollout.decoding import MAX_ROWS, Scheduler
 from l2t.rollout.packed_linear import can_pack, pack_linears
 from l2t.rollout.sampler import Completion, EngineSettings, Request
-from l2t.rollout.shared_decoder import SharedDecoder, cache_dtype, enable_sharing
+from l2t.rollout.shared_decoder import SharedDecoder, enable_sharing, key_dtype
 
 MIN_CACHE_BYTES = 2**30
 
@@ -126,5 +126,6 @@ def _cache_tokens(model: PreTrainedModel, settings: EngineSettings) -> int:
     config = model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    numbers = 2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * head_size
-    return max(budget, MIN_CACHE_BYTES) // (numbers * cache_dtype(settings.device, settings.dtype).itemsize)
+    numbers = config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * head_size
+    pair_bytes = key_dtype(settings.device, settings.dtype).itemsize + settings.dtype.itemsize
+    return max(budget, MIN_CACHE_BYTES) // (numbers * pair_bytes)
