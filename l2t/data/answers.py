@@ -4,8 +4,8 @@ import json
 from decimal import Decimal
 from typing import Any, get_args
 
-from l2t.data.columns import show
-from l2t.data.records import Record, is_blank
+from l2t.data.numbers import number_text, standard_number
+from l2t.data.records import Record, is_blank, show
 from l2t.recipe.schema import DataConfig, Kind
 from l2t.types import Row
 
@@ -26,10 +26,7 @@ def reward_fields(record: Record, config: DataConfig, required: bool) -> Row:
         value = _reward_model(record.fields).get("ground_truth")
     found: Row = {} if kind is None else {"kind": kind}
     if required and (is_blank(value) or (kind == "code" and not value)):
-        raise record.error(
-            f"the row has no {column or field!r}; its columns are {show(list(record.fields))}. "
-            f"Give it one, or set data.columns.{field} to the column that has it."
-        )
+        raise record.missing(column or field, field)
     if not is_blank(value):
         found[field] = _answer_text(value, kind, record) if required and field == "answer" else _plain(value)
     return found
@@ -60,12 +57,11 @@ def _answer_text(value: Any, kind: str, record: Record) -> str:
         return json.dumps(value, ensure_ascii=False, default=str)
     if not isinstance(text := _plain(value), str):
         raise record.error(f"the answer must be text or a number, not {show(value)}.")
-    return text
+    return standard_number(text, record) if kind == "math" else text
 
 
 def _plain(value: Any) -> Any:
     """A number becomes the text that a CSV would hold, so that a reward sees the same in every format."""
     if isinstance(value, (int, float, Decimal)) and not isinstance(value, bool):
-        digits = format(Decimal(str(value)), "f")  # 1e-07 would read as a product with e
-        return digits.rstrip("0").rstrip(".") if "." in digits else digits
+        return number_text(value)
     return value.strip() if isinstance(value, str) else value

@@ -24,7 +24,7 @@ def read_parquet(path: Path, label: str) -> Iterator[Record]:
             groups = map(file.metadata.row_group, range(file.num_row_groups))
             check_size(label, size=sum(group.total_byte_size for group in groups), rows=file.metadata.num_rows)
             yield from read_batches(file.iter_batches(BATCH_ROWS), label)
-    except (pa.ArrowException, OSError, ValueError, RecursionError) as error:
+    except (pa.ArrowException, OSError, KeyError, ValueError, RecursionError) as error:
         raise UserError(f"{label}: not a readable parquet file: {error}") from None
 
 

@@ -1,9 +1,8 @@
 """The names of the columns that l2t reads. They match whatever their case, padding and word separator."""
 
-import reprlib
 from collections.abc import Iterable, Iterator
 
-from l2t.data.records import Record
+from l2t.data.records import Record, show
 from l2t.errors import UserError
 from l2t.recipe.schema import Columns
 
@@ -16,7 +15,6 @@ class ColumnNames:
 
     def __init__(self, columns: Columns) -> None:
         self.prompt = columns.prompt or "prompt"
-        self.answer = columns.answer or "answer"
         self._named: dict[str, str] = columns.model_dump(exclude_none=True)
         self._exact = [*OWN_COLUMNS, *VERL_COLUMNS, *self._named.values()]
         self._folded = {_fold(name): name for name in self._exact}
@@ -33,7 +31,8 @@ class ColumnNames:
             names = tuple(record.fields)
             if names not in headers:
                 headers[names] = self.header(names, record.origin)
-            yield Record(dict(zip(headers[names], record.fields.values(), strict=True)), record.origin)
+            fields = dict(zip(headers[names], record.fields.values(), strict=True))
+            yield Record(fields, record.origin, record.delimiter)
 
     def header(self, names: Iterable[str], origin: str) -> list[str]:
         spellings: dict[str, str] = {}
@@ -55,10 +54,3 @@ class ColumnNames:
 
 def _fold(name: str) -> str:
     return "_".join(name.casefold().replace("-", " ").split())
-
-
-def show(value: object) -> str:
-    """A user's value for a message: short, with control characters escaped."""
-    short = reprlib.Repr()
-    short.maxlist, short.maxstring = 20, 60
-    return short.repr(value)

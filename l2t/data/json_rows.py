@@ -10,17 +10,17 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from l2t.data.columns import show
-from l2t.data.records import Record, too_deep
+from l2t.data.records import Record, check_size, show, too_deep
 from l2t.errors import UserError
 
 _GAP = re.compile(r"[\s,\ufeff]*")  # files joined with `cat` keep their byte-order marks
-_STRUCTURE = re.compile(r"\s*[\[{]")
+_STRUCTURE = re.compile(r"""\s*(\[\s*)?[\[{]\s*['"\]}]""")
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|content)['"]\s*:""")
 
 
 def read_json(text: str, label: str) -> Iterator[Record]:
     """The content tells the two forms apart, since JSON Lines files are often named .json."""
+    check_size(label, rows=text.count('\n{"'))  # far sooner than by parsing them
     position = _skip_gap(text, 0)
     in_array = text.startswith("[", position)
     position += in_array
@@ -40,7 +40,7 @@ def read_json(text: str, label: str) -> Iterator[Record]:
 
 def decode_cells(record: Record, prompt_column: str) -> None:
     """Restores the lists and objects that a flat table holds as JSON text. A prompt may be any other JSON, as text."""
-    for column in (prompt_column, "tools", "responses", "reward_model", "extra_info"):
+    for column in (prompt_column, "tools", "responses", "reward_model"):
         text = record.fields.get(column)
         if not isinstance(text, str) or not (_MESSAGES if column == prompt_column else _STRUCTURE).match(text):
             continue
@@ -63,7 +63,7 @@ def _read_row(text: str, position: int, origin: str) -> tuple[dict[str, Any], in
     except RecursionError:
         raise too_deep(origin) from None
     except ValueError as error:
-        raise UserError(f"{origin}: the row is not valid JSON: {error}") from None
+        raise UserError(f"{origin}: the row is not valid JSON: {error}.") from None
     if not isinstance(value, dict):
         raise UserError(f'{origin}: a row must be an object such as {{"prompt": "..."}}, not {show(value)}.')
     return value, end
@@ -73,7 +73,7 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"the key {show(key)} is repeated. Keep one.")
+        raise ValueError(f"the key {show(key)} is repeated")
     return fields
 
 

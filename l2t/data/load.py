@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Literal
 
 from l2t.data.answers import reward_fields
-from l2t.data.columns import ColumnNames, show
+from l2t.data.columns import ColumnNames
 from l2t.data.download import download, public_address
 from l2t.data.files import read_file
 from l2t.data.hub import HubSet, read_hub
 from l2t.data.json_rows import decode_cells
 from l2t.data.prompts import read_messages, read_tools
-from l2t.data.records import Record, check_depth, check_size, is_blank
+from l2t.data.records import Record, check_depth, check_size, is_blank, show
 from l2t.errors import UserError
 from l2t.recipe.schema import Columns, DataConfig
 from l2t.types import Task

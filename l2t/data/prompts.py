@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from l2t.data.columns import show
-from l2t.data.records import Record, is_blank
+from l2t.data.records import Record, is_blank, show
 from l2t.recipe.schema import Columns
 from l2t.types import Message
 
@@ -14,10 +13,7 @@ def read_messages(record: Record, columns: Columns) -> list[Message]:
     column = columns.prompt or "prompt"
     prompt = record.fields.get(column)
     if is_blank(prompt) or prompt == []:
-        raise record.error(
-            f"the row has no {column!r}; its columns are {show(list(record.fields))}. "
-            "Give it one, or set data.columns.prompt to the question's column."
-        )
+        raise record.missing(column, "prompt")
     if "reward_model" in record.fields and (record.fields.get("images") or record.fields.get("videos")):
         raise record.error("the row has images or videos, and l2t trains on text alone.")
     if not isinstance(prompt, list):

@@ -1,5 +1,6 @@
 """A row as it was read, and the limits on what is read."""
 
+import reprlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +17,18 @@ MAX_DEPTH = 64
 class Record:
     fields: Row
     origin: str  # the file and line
+    delimiter: str | None = None  # of the table that it came from
 
     def error(self, problem: str) -> UserError:
         return UserError(f"{self.origin}: {problem}")
+
+    def missing(self, column: str, setting: str) -> UserError:
+        if column in self.fields:
+            return self.error(f"{column!r} is empty. Fill it in, or remove the row.")
+        return self.error(
+            f"the row has no {column!r}; its columns are {show(list(self.fields))}. "
+            f"Give it one, or name another column in data.columns.{setting}."
+        )
 
 
 def check_size(label: str, *, size: int = 0, rows: int = 0) -> None:
@@ -42,6 +52,13 @@ def check_depth(record: Record) -> None:
 
 def too_deep(origin: str) -> UserError:
     return UserError(f"{origin}: the row is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it.")
+
+
+def show(value: object) -> str:
+    """A user's value for a message: short, with control characters escaped."""
+    short = reprlib.Repr()
+    short.maxlist, short.maxstring = 20, 60
+    return short.repr(value)
 
 
 def is_blank(value: Any) -> bool:

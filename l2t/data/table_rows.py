@@ -9,12 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice, zip_longest
 
-from l2t.data.columns import ColumnNames, show
-from l2t.data.records import MAX_BYTES, Record
+from l2t.data.columns import ColumnNames
+from l2t.data.records import MAX_BYTES, Record, show
 from l2t.errors import UserError
 
 HEADER_LINES = 20  # titles and notes may stand above the header
-_DECIMAL_COMMA = re.compile(r"[-+]?[\d.]+,\d+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,17 +29,11 @@ def read_table(text: str, label: str, names: ColumnNames, delimiter: str) -> Ite
     csv.field_size_limit(MAX_BYTES - 1)  # the default refuses a long prompt
     header = _find_header(text, label, names, delimiter)
     columns = names.header((cell for cell in header.cells if cell.strip()), f"{label}:{header.line}")
+    titles = [cell.strip() for cell in header.cells]
     for origin, cells in _rows(text, label, header):
-        if [cell.lstrip("\ufeff").strip() for cell in cells] == [cell.strip() for cell in header.cells]:
-            continue  # files joined with `cat` repeat their header
-        record = Record(dict(zip(columns, _named_cells(cells, header, origin), strict=True)), origin)
-        answer = record.fields.get(names.answer, "").strip()
-        if header.delimiter == ";" and _DECIMAL_COMMA.fullmatch(answer):
-            raise record.error(
-                f"the answer {show(answer)} is ambiguous, since a file with semicolons may have decimal commas. "
-                "Write a number as 1234.5, or a list as 1, 2."
-            )
-        yield record
+        stripped = [cell.lstrip("\ufeff").strip() for cell in cells]
+        if any(stripped) and stripped != titles:  # files joined with `cat` repeat their header
+            yield Record(dict(zip(columns, _named_cells(cells, header, origin), strict=True)), origin, header.delimiter)
 
 
 def _lines(text: str) -> Iterator[str]:

@@ -1,0 +1,140 @@
+"""URLs, against a server on loopback, and hub sets, against a folder laid out as a hub repository."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from l2t.data import load, load_tasks, records
+from l2t.data.hub import HubSet
+from l2t.errors import UserError
+from l2t.recipe.schema import DataConfig
+
+
+def prompts(split="train", **sources):
+    return [task.messages[-1]["content"] for task in load_tasks(DataConfig(**sources), split, needs_answer=False)]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(self.server.status)
+        if self.server.length is not None:
+            self.send_header("Content-Length", self.server.length)
+        self.end_headers()
+        self.wfile.write(self.server.body)
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("no_proxy", "*")
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.status, server.body, server.length = 200, b"prompt\nold\n", None
+        server.url = f"http://127.0.0.1:{server.server_port}/rows.csv?token=secret"
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_url_is_fetched_afresh_and_its_copy_serves_in_an_outage(server, capsys):
+    assert prompts(train=server.url) == ["old"]
+    server.body = b"prompt\nnew\n"
+    assert prompts(train=server.url) == ["new"]
+    assert capsys.readouterr() == ("", "")
+    server.status = 503
+    assert prompts(train=server.url) == ["new"]
+    assert "the last download" in capsys.readouterr().err
+    server.status = 404
+    with pytest.raises(UserError, match=r"rows\.csv: cannot download it: HTTP Error 404"):
+        prompts(train=server.url)
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        ({"status": 503}, "cannot download"),
+        ({"length": 100}, "cannot download"),
+        ({"length": 2**40}, "larger than the limit"),
+        ({"body": b"prompt\n" * 500}, "larger than the limit"),
+        ({"body": b"prompt\nQ\nQ,R\n"}, r"rows\.csv:3: "),
+    ],
+)
+def test_a_bad_download_is_refused_without_showing_the_query(server, monkeypatch, answer, message):
+    monkeypatch.setattr(records, "MAX_BYTES", 1000)
+    vars(server).update(answer)
+    with pytest.raises(UserError, match=message) as error:
+        prompts(train=server.url)
+    assert "secret" not in str(error.value)
+
+
+def test_a_login_in_a_url_is_refused_and_not_shown(server):
+    with pytest.raises(UserError, match=r"^http://127\.0\.0\.1:\d+/rows\.csv: a URL cannot hold a login"):
+        prompts(train=server.url.replace("//", "//me:secret@"))
+
+
+@pytest.mark.parametrize("path", ["dta/train.jsonl", "dta/train.jsnl", "data/train", "train", "./a/b", "a/b/c", "../b"])
+def test_a_mistyped_path_is_never_looked_up_on_the_hub(tmp_path, monkeypatch, path):
+    (tmp_path / "data").mkdir()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(load, "read_hub", lambda *args: pytest.fail("looked it up"))
+    with pytest.raises(UserError, match="no such file"):
+        prompts(train=path)
+
+
+def test_how_hub_sets_are_written():
+    assert HubSet.parse("owner/name") == HubSet("owner/name", None, None)
+    assert HubSet.parse("owner/name:main@train[:9]") == HubSet("owner/name", "main", "train[:9]")
+    assert HubSet.parse("hf:owner/name-1.5@test") == HubSet("owner/name-1.5", None, "test")
+    with pytest.raises(UserError, match="hf:owner/name"):
+        HubSet.parse("hf:name")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """`datasets` takes a folder called owner/name in place of the hub's repository."""
+    import datasets
+    import huggingface_hub.constants
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.chdir(tmp_path)
+    folder = tmp_path / "owner" / "name"
+    folder.mkdir(parents=True)
+    for split in ("train", "test"):
+        rows = [
+            {"prompt": f"{split} 0", "extra_info": {"a": 1}, "hint": "h"},
+            {"prompt": f"{split} 1", "extra_info": {"b": 2}},
+        ]
+        (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    files = [{"split": split, "path": f"{split}.jsonl"} for split in ("train", "test")]
+    configs = [{"config_name": "both", "data_files": files}, {"config_name": "one", "data_files": files[:1]}]
+    (folder / "README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\n---\n")
+
+
+def test_a_hub_set_gives_its_splits_quietly(hub, capfd):
+    both = "hf:owner/name:both"
+    tasks = load_tasks(DataConfig(train=both), "train", needs_answer=False)
+    assert (tasks[1].source, tasks[1].row) == ("owner/name", {"prompt": "train 1", "extra_info": {"b": 2}})
+    assert prompts("val", train=both, val=both) == ["test 0", "test 1"]
+    assert prompts("val", train=both, val=both + "@train[-1:]") == ["train 1"]
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("train", "val", "message"),
+    [
+        ("hf:owner/name:one", "hf:owner/name:one", "no split is an obvious choice for data.val"),
+        ("hf:owner/name:both@train+test[:1]", "hf:owner/name:both", "no split is an obvious choice for data.val"),
+        ("a.csv", "hf:owner/name:both@tset", "tset"),
+        ("a.csv", "hf:owner/name", "both.*one"),
+        ("a.csv", "nobody/nothing", "cannot load this hub data set"),
+    ],
+)
+def test_a_hub_set_is_never_guessed_at(hub, train, val, message):
+    with pytest.raises(UserError, match=message):
+        prompts("val", train=train, val=val)
