@@ -8,3 +8,8 @@ def note(message: str) -> None:
     """Print once for the whole job, however many ranks it has."""
     if os.environ.get("RANK", "0") == "0":
         print(message, file=sys.stderr, flush=True)
+
+
+def note_table(rows: dict[str, str]) -> None:
+    """Rows without a value are left out."""
+    note("\n".join(f"{name:<8} {value}" for name, value in rows.items() if value))

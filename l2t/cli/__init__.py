@@ -1,9 +1,12 @@
 """The command line. Commands parse, call and print; they import what is heavy only once they need it."""
 
+import os
 import sys
+import time
 
 import typer
 
+from l2t.cli import compare, init, models, report, schema, sweep, train
 from l2t.errors import RunError, UserError
 
 app = typer.Typer(
@@ -15,14 +18,23 @@ app = typer.Typer(
 )
 
 
-@app.callback()
-def _root() -> None:
-    pass
+app.command()(train.train)
+app.command()(train.resume)
+app.command("eval")(models.evaluate)
+app.command()(models.check)
+app.command()(models.export)
+app.command()(sweep.sweep)
+app.command()(compare.compare)
+app.command()(report.report)
+app.command()(init.init)
+app.command()(schema.schema)
 
 
 def main() -> None:
     try:
         app(prog_name="l2t")
     except (UserError, RunError) as error:
+        if os.environ.get("RANK", "0") != "0":
+            time.sleep(5)  # if rank 0 meets the same mistake, it ends the job meanwhile, and the message shows once
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)

@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Annotated, Any
 
@@ -28,3 +28,15 @@ def json_output() -> Iterator[Callable[[Any], None]]:
         finally:
             sys.stdout.flush()
             os.dup2(stdout.fileno(), 1)
+
+
+@contextmanager
+def results(as_json: bool) -> Iterator[Callable[[Mapping[str, float]], None]]:
+    """Yields the way to print metrics: as one JSON object, or a line for each."""
+    if as_json:
+        with json_output() as show:
+            yield show
+    else:
+        from l2t.metrics.terminal import inert
+
+        yield lambda metrics: print(inert("\n".join(f"{key}: {value:.4g}" for key, value in sorted(metrics.items()))))

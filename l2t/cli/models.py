@@ -1,0 +1,73 @@
+"""`l2t check`, `l2t eval` and `l2t export`."""
+
+import os
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from l2t.cli.launch import spread_over
+from l2t.cli.shared import AsJson, Devices, Overrides, RecipeArgument, results
+from l2t.errors import UserError
+from l2t.notes import note
+
+TRAINED = "A run folder, for its latest step, or a global_step_N folder."
+
+
+class Precision(StrEnum):
+    bfloat16 = "bfloat16"
+    float32 = "float32"
+
+
+def check(
+    recipe: RecipeArgument,
+    overrides: Overrides = None,
+    devices: Annotated[int, typer.Option(min=1, help="Estimate the memory for this many ranks.")] = 1,
+) -> None:
+    """Check a recipe, its data and its reward, without loading weights."""
+    from l2t.recipe.load import load_recipe
+
+    loaded = load_recipe(recipe, overrides or [])
+    from l2t.jobs.check import check
+
+    print(check(loaded, devices))
+
+
+def evaluate(
+    ckpt: Annotated[str, typer.Option(metavar="PATH", help=f"{TRAINED} With --recipe, any model.")],
+    overrides: Overrides = None,
+    recipe: Annotated[str | None, typer.Option(help="Take the settings from this recipe.")] = None,
+    as_json: AsJson = False,
+    devices: Devices = 1,
+) -> None:
+    """Validate a trained model."""
+    from l2t.runs.locate import trained_model
+
+    spread_over(devices)
+    loaded, checkpoint = trained_model(ckpt, recipe, overrides or [])
+    with results(as_json) as show:
+        from l2t.jobs.evaluate import evaluate
+
+        metrics = evaluate(loaded, checkpoint)
+        if os.environ.get("RANK", "0") == "0":
+            show(metrics)
+
+
+def export(
+    path: Annotated[str, typer.Argument(help=TRAINED)],
+    out: Annotated[Path, typer.Argument(help="A new folder.")],
+    overrides: Overrides = None,
+    dtype: Annotated[Precision | None, typer.Option(help="Default: as trained, or float32 for an adapter.")] = None,
+) -> None:
+    """Write a plain Transformers model folder, with any adapter merged."""
+    from l2t.runs.locate import trained_model
+
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise UserError(f"{out} already exists. Name a new or empty folder.")
+    recipe, checkpoint = trained_model(path, None, overrides or [])
+    assert checkpoint
+    from l2t.jobs.export import export
+
+    export(recipe, checkpoint, out.resolve(), dtype)
+    note(f"Wrote {out}")

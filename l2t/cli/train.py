@@ -1,0 +1,55 @@
+"""`l2t train` and `l2t resume`."""
+
+import os
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from l2t.cli.launch import spread_over
+from l2t.cli.shared import Devices, Overrides, RecipeArgument
+from l2t.errors import UserError
+
+if TYPE_CHECKING:
+    from l2t.runs.locate import Start
+
+Run = Annotated[
+    str | None,
+    typer.Argument(help="A run folder, a global_step_N folder or the recipe. Default: the newest in checkpoints/."),
+]
+
+
+def train(recipe: RecipeArgument, overrides: Overrides = None, devices: Devices = 1) -> None:
+    """Train a model from a recipe."""
+    from l2t.runs.locate import new_run
+
+    spread_over(devices)
+    _run(new_run(recipe, overrides or []))
+
+
+def resume(run: Run = None, overrides: Overrides = None, devices: Devices = 1) -> None:
+    """Continue a run from its latest checkpoint."""
+    from l2t.runs.locate import resumed_run
+
+    spread_over(devices)
+    if run and "=" in run and not os.path.exists(run):  # noqa: PTH110  (unlike Path's, it accepts any length)
+        run, overrides = None, [run, *(overrides or [])]
+    _run(resumed_run(run, overrides or []))
+
+
+def _run(start: "Start") -> None:
+    leader = os.environ.get("RANK", "0") == "0"
+    with ExitStack() as stack:
+        if leader:
+            stack.enter_context(start.folder.lock())
+            start.refuse_used_folder()
+        if leader and not start.resuming:  # at once, so that a run that is killed while it loads can be resumed
+            start.folder.write_settings(start.recipe, start.overridden)
+        try:
+            from l2t.jobs.train import train
+
+            train(start)
+        except UserError:
+            if leader and not start.resuming:
+                start.folder.forget_if_unused()
+            raise

@@ -1,0 +1,84 @@
+"""`l2t bench`: times a recipe's real training steps, on the fast path and on the plain one."""
+
+import multiprocessing
+import resource
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+
+from l2t import ranks
+from l2t.jobs.synthetic import Synthetic, random_model
+from l2t.jobs.train import assemble
+from l2t.learner.models import load_model
+from l2t.machine import describe_devices, tune_process
+from l2t.notes import note
+from l2t.recipe.schema import Recipe
+from l2t.signals import StopRequests
+from l2t.types import Metrics
+
+PHASES = ("gen", "reward", "adv", "old_log_prob", "update_actor", "sync_weights", "learn", "step")
+Result = dict[str, Any]
+
+
+def bench(recipe: Recipe, synthetic: Synthetic | None, steps: int, paths: list[str]) -> dict[str, Result]:
+    """Each path runs in a process of its own, so that its peak memory is its own."""
+    results = {}
+    for path in paths:
+        note(f"Timing the {path} path: a step to warm up, then {steps}.")
+        # With a learning rate of 0 the optimizer does all of its work, and both paths meet the same samples.
+        train = recipe.train.model_copy(update={"fast_path": path == "fast", "lr": 0.0})
+        logging = recipe.logging.model_copy(update={"save_samples": False})
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            changed = recipe.model_copy(update={"train": train, "logging": logging})
+            results[path] = pool.submit(_measure, changed, synthetic, steps).result()
+    return results
+
+
+def table(results: dict[str, Result]) -> str:
+    """Median seconds, with the range over the steps."""
+    rows = [["", *results]]
+    for phase in PHASES:
+        times = [result["seconds"][phase] for result in results.values()]
+        rows.append([phase, *(f"{t['median']:.2f} s ({t['min']:.2f} to {t['max']:.2f})" for t in times)])
+        if len(times) == 2 and phase in ("learn", "step"):
+            rows[-1].append(f"{times[1]['median'] / times[0]['median']:.1f} times as fast")
+    rows.append(["computed tokens", *(f"{result['computed_tokens']:,.0f}" for result in results.values())])
+    rows.append(["peak memory", *(f"{result['peak_memory_gib']:.1f} GiB" for result in results.values())])
+    first = next(iter(results.values()))
+    lines = [f"{row[0]:<17}" + "".join(f"{cell:<28}" for cell in row[1:]).rstrip() for row in rows]
+    return "\n".join([f"{first['devices']}, {first['engine']}; `learn` is old_log_prob plus update_actor", *lines])
+
+
+def _measure(recipe: Recipe, synthetic: Synthetic | None, steps: int) -> Result:
+    tune_process()
+    with ranks.job(), ExitStack() as stack:
+        if synthetic:
+            recipe = synthetic.apply(recipe, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        trainer = assemble(recipe, None, stack, StopRequests(), random_model if synthetic else load_model)
+        trainer.send_weights()
+        records = [trainer.train_step() for _ in range(steps + 1)][1:]
+        for record in records:
+            record["timing_s/learn"] = record["timing_s/old_log_prob"] + record["timing_s/update_actor"]
+        return {
+            "devices": describe_devices(),
+            "engine": trainer.rollouts.sampler.name,
+            "seconds": {phase: _spread([record[f"timing_s/{phase}"] for record in records]) for phase in PHASES},
+            "computed_tokens": median(record["perf/computed_tokens"] for record in records),
+            "peak_memory_gib": _peak_bytes() / 2**30,
+        }
+
+
+def _spread(values: list[float]) -> Metrics:
+    return {"median": median(values), "min": min(values), "max": max(values)}
+
+
+def _peak_bytes() -> int:
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,82 @@
+"""`l2t check`: everything that can be known of a run without its weights."""
+
+from statistics import median
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from l2t.chat import Chat, loading
+from l2t.errors import UserError
+from l2t.learner.models import add_adapter
+from l2t.machine import compute_dtype
+from l2t.methods import build_method
+from l2t.metrics.terminal import inert
+from l2t.recipe.load import plugin_files
+from l2t.recipe.methods import TeacherConfig
+from l2t.recipe.schema import Recipe
+from l2t.rewards import Scorer
+from l2t.rollout.questions import Questions
+from l2t.rollout.rollouts import choose_engine
+from l2t.types import Failure, Task
+
+MEASURED_PROMPTS = 2000
+TRIAL_RESPONSE = "I do not know."
+
+
+def check(recipe: Recipe, devices: int) -> str:
+    questions = Questions.load(recipe)
+    method, engine = build_method(recipe.method), choose_engine(recipe.rollout)
+    with Scorer(recipe.reward, questions.train + questions.val) as scorer:
+        chat = Chat(recipe.model)
+        questions = questions.usable(recipe, chat)
+        task = questions.train[0]
+        [outcome] = scorer.score([(TRIAL_RESPONSE, task.row)])
+    if isinstance(outcome, Failure):
+        raise UserError(f"{task.origin}: the reward fails on the response {TRIAL_RESPONSE!r}:\n{outcome.reason}")
+    lines = [
+        f"The first prompt ({task.origin}):\n\n{chat.render(task)}\n",
+        f"train    {_lengths(questions.train, chat)}",
+        f"val      {_lengths(questions.val, chat)}",
+        f"reward   {outcome.score:g} for {TRIAL_RESPONSE!r}" + (f": {outcome.feedback}" if outcome.feedback else ""),
+        f"method   {recipe.method.name}, sampled with {engine}",
+        *(f"python   {file}" for file in plugin_files(recipe)),
+        f"memory   {_memory(recipe, chat, method.teacher, devices)}",
+        "The recipe is ready to train.",
+    ]
+    return inert("\n".join(lines))
+
+
+def _lengths(tasks: list[Task], chat: Chat) -> str:
+    if not tasks:
+        return "no tasks"
+    some = tasks[:: -(-len(tasks) // MEASURED_PROMPTS)]
+    lengths = chat.lengths([chat.render(task) for task in some])
+    among = f" among {len(some):,} of them" if len(some) < len(tasks) else ""
+    return (
+        f"{len(tasks):,} tasks; prompts of {min(lengths)} to {max(lengths)} tokens{among}, median {median(lengths):g}"
+    )
+
+
+def _memory(recipe: Recipe, chat: Chat, teacher: TeacherConfig | None, devices: int) -> str:
+    """Tensors on one device during an update, from the model's shape."""
+    with torch.device("meta"), loading(recipe.model.path):
+        model = AutoModelForCausalLM.from_config(chat.config, trust_remote_code=recipe.model.trust_remote_code)
+        if recipe.model.lora:
+            add_adapter(model, recipe.model.lora, seed=0)
+    train, config, width = recipe.train, chat.config.get_text_config(), compute_dtype(recipe.model.dtype).itemsize
+    total, trained = model.num_parameters(), model.num_parameters(only_trainable=True)
+    averaged = teacher is not None and teacher.update == "ema"
+    initial = bool(recipe.method.kl_coef) or (teacher is not None and not averaged)
+    copies = 1 if recipe.model.lora else 1 + averaged + initial
+    inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+    layer = width * (16 * config.hidden_size + 4 * inner)
+    kept = width * config.hidden_size if train.gradient_checkpointing else layer
+    tokens = max(train.max_tokens_per_pass, recipe.rollout.max_new_tokens)
+    parts = {
+        "weights": copies * total * width / (devices if train.zero_stage == 3 else 1),
+        "gradients": 4 * trained / (devices if train.zero_stage > 1 else 1),
+        "optimizer": (12 * (not train.offload_optimizer) + 4 * averaged) * trained / devices,
+        "activations": tokens * (kept * config.num_hidden_layers + layer),
+    }
+    listed = ", ".join(f"{name} {size / 2**30:.1f}" for name, size in parts.items())
+    return f"about {sum(parts.values()) / 2**30:.1f} GiB on each of {devices} device(s) in an update ({listed})"

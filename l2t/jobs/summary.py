@@ -1,0 +1,31 @@
+"""What a run says of itself before its first step."""
+
+from l2t.learner.models import whole_shape
+from l2t.machine import describe_devices
+from l2t.notes import note, note_table
+from l2t.recipe.load import plugin_files
+from l2t.trainer import Trainer
+
+
+def print_summary(trainer: Trainer, changes: list[str]) -> None:
+    recipe, policy, teacher = trainer.recipe, trainer.learner.student.policy, trainer.learner.method.teacher
+    train, logger = recipe.train, trainer.journal.logger
+    trained = sum(whole_shape(p).numel() for p in policy.parameters() if p.requires_grad)
+    dtype = str(policy.model.dtype).removeprefix("torch.")
+    path = "fast path" if policy.savings.tree else "fast path on plain rows" if train.fast_path else "plain path"
+    note_table(
+        {
+            "model": f"{recipe.model.path}, {dtype}, {trained:,} trained parameters",
+            "method": recipe.method.name + (f", {teacher.update} teacher" if teacher else ""),
+            "data": f"{len(trainer.questions.train):,} training and {len(trainer.questions.val):,} validation tasks",
+            "steps": f"{train.steps} of {train.prompts_per_step} prompts × {recipe.rollout.samples_per_prompt} samples"
+            + (f", resuming after step {trainer.step}" if trainer.step else ""),
+            "devices": f"{describe_devices()}, ZeRO-{train.zero_stage}, {path}",
+            "engine": trainer.rollouts.sampler.name,
+            "python": ", ".join(plugin_files(recipe) + ["the model's own code"] * recipe.model.trust_remote_code),
+            "folder": str(recipe.output_dir),
+            "w&b": logger.description if logger else "",
+        }
+    )
+    for change in changes:
+        note(f"changed  {change}")

@@ -1,0 +1,101 @@
+"""`l2t train` and `l2t resume`."""
+
+import hashlib
+from contextlib import ExitStack, closing
+from typing import Any
+
+from l2t import ranks
+from l2t.chat import Chat
+from l2t.errors import Stopped, UserError
+from l2t.jobs.summary import print_summary
+from l2t.learner.cast import Cast, Loader
+from l2t.learner.learner import Learner
+from l2t.learner.models import load_model
+from l2t.learner.probe import SAMPLE_TEXT
+from l2t.machine import memory_advice, tune_process
+from l2t.methods import build_method
+from l2t.metrics.history import STEP
+from l2t.metrics.log import Logger
+from l2t.notes import note
+from l2t.recipe.schema import Recipe
+from l2t.rewards import Scorer
+from l2t.rollout.questions import Questions
+from l2t.rollout.rollouts import Rollouts, choose_engine, start_sampler
+from l2t.runs.checkpoint import Checkpoint
+from l2t.runs.journal import Journal
+from l2t.runs.locate import Start
+from l2t.runs.saver import Saver, refuse_changes
+from l2t.signals import StopRequests
+from l2t.trainer import Trainer
+
+LOADING_ADVICE = "Use train.zero_stage=3 on more devices, train.offload_optimizer=true, or model.lora."
+
+
+def train(start: Start) -> None:
+    """Runs on every rank, while rank 0 holds the folder's lock."""
+    tune_process()
+    recipe, folder = start.recipe, start.folder
+    with ranks.job(), ExitStack() as stack:
+        ranks.barrier()  # rank 0 has the lock
+        checkpoint = _checkpoint(start)
+        stop = StopRequests()
+        trainer = assemble(recipe, checkpoint, stack, stop)
+        record: dict[str, Any] = {STEP: 0}
+        if checkpoint:
+            state = trainer.saver.restore(checkpoint)
+            trainer.step, trainer.position, record = state.step, state.position, state.record
+        if ranks.rank() == 0:
+            folder.rewind(trainer.step)
+            folder.write_settings(recipe, start.overridden)
+            folder.prune(recipe.checkpoint.keep, record)
+            trainer.journal.logger = stack.enter_context(Logger(recipe, folder.info().wandb_id, trainer.step + 1))
+        logged = ranks.gather(ranks.rank() == 0 and folder.logged(trainer.step))[0]
+        print_summary(trainer, start.changes)
+        with stop:
+            try:
+                trainer.run(record, logged)
+            except Stopped:
+                note(f"Stopped after step {trainer.step}. Continue with `l2t resume {folder.path}`.")
+                raise
+    note(f"Finished {trainer.step} steps in {folder.path}. To go on, resume with a larger train.steps.")
+
+
+def assemble(
+    recipe: Recipe, checkpoint: Checkpoint | None, stack: ExitStack, stop: StopRequests, load: Loader = load_model
+) -> Trainer:
+    """The cheap checks come first, so that a mistake shows before any weights load."""
+    questions = Questions.load(recipe)
+    method = build_method(recipe.method)
+    choose_engine(recipe.rollout)
+    scorer = stack.enter_context(Scorer(recipe.reward, questions.train + questions.val))
+    chat = Chat(recipe.model)
+    lora = recipe.model.lora
+    fingerprints = questions.fingerprints() | {"model.lora": lora.model_dump_json() if lora else ""}
+    questions = questions.usable(recipe, chat)
+    fingerprints["the set of rows within data.max_prompt_tokens"] = _digest([task.index for task in questions.train])
+    fingerprints["the model's tokenizer"] = _digest([chat.tokenizer.chat_template, chat.tokenize(SAMPLE_TEXT)])
+    if checkpoint:
+        refuse_changes(checkpoint, fingerprints)
+    with memory_advice("loading the model", LOADING_ADVICE):
+        cast = Cast(recipe, method, chat.tokenize(SAMPLE_TEXT), load)
+        fingerprints["model.path"] = cast.fingerprint
+        if checkpoint:
+            refuse_changes(checkpoint, fingerprints)
+        sampler = stack.enter_context(closing(start_sampler(recipe, chat)))
+    learner = Learner(recipe, method, cast)
+    rollouts = Rollouts(recipe, chat, sampler, scorer, stop.requested)
+    saver = Saver(recipe, learner, chat, fingerprints)
+    return Trainer(recipe, questions, rollouts, learner, saver, Journal(recipe, chat))
+
+
+def _checkpoint(start: Start) -> Checkpoint | None:
+    if start.checkpoint and (flaw := start.checkpoint.flaw()):
+        raise UserError(f"cannot resume from {start.checkpoint.path}: {flaw}.")
+    checkpoint = start.checkpoint or start.folder.latest()
+    if checkpoint and checkpoint.step > start.recipe.train.steps:
+        raise UserError(f"train.steps is {start.recipe.train.steps}, but the run is at step {checkpoint.step}.")
+    return checkpoint
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]

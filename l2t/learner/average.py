@@ -1,0 +1,65 @@
+"""The weights of an EMA teacher."""
+
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from l2t import ranks
+from l2t.learner.models import gathered, whole_shape
+from l2t.learner.zero import TrainedModel
+
+
+class MovingAverage:
+    """Float32 weights that follow the student's master weights. Each rank holds an equal slice of every tensor."""
+
+    def __init__(self, student: TrainedModel, own: dict[str, nn.Parameter], rate: float) -> None:
+        """`own` are the parameters that the teacher computes with, under the names of the student's."""
+        self.student, self.own, self.rate = student, own, rate
+        self.slices: dict[str, Tensor] = {}
+        self.restart()
+
+    def restart(self) -> None:
+        """Takes the student's weights as they are."""
+        for name in self.own:
+            self._set(name, _slice(self.student.master_weight(name)).clone())
+
+    def update(self) -> None:
+        for name, values in self.slices.items():
+            self._set(name, values.lerp_(_slice(self.student.master_weight(name)), self.rate))
+
+    def save(self, file: Path) -> None:
+        whole = ((name, self._whole(name)) for name in self.own)
+        tensors = {name: values.cpu() for name, values in whole if ranks.rank() == 0}
+        if tensors:
+            save_file(tensors, file)
+
+    def load(self, file: Path) -> None:
+        with safe_open(file, "pt") as saved:
+            for name, values in self.slices.items():
+                self._set(name, values.copy_(_slice(saved.get_tensor(name))))
+
+    @torch.no_grad()
+    def _set(self, name: str, values: Tensor) -> None:
+        self.slices[name] = values
+        with gathered([self.own[name]], modify=True):
+            self.own[name].copy_(self._whole(name))
+
+    def _whole(self, name: str) -> Tensor:
+        values, parameter = self.slices[name], self.own[name]
+        if ranks.size() > 1:
+            parts = values.new_empty(ranks.size(), len(values))
+            torch.distributed.all_gather(list(parts), values)
+            values = parts.flatten()
+        shape = whole_shape(parameter)
+        return values[: shape.numel()].view(shape)
+
+
+def _slice(tensor: Tensor) -> Tensor:
+    flat = tensor.detach().flatten()
+    if padding := -len(flat) % ranks.size():
+        flat = F.pad(flat, (0, padding))
+    return flat.view(ranks.size(), -1)[ranks.rank()].to(ranks.device())

@@ -1,0 +1,111 @@
+"""The models of a run: the student, and the teacher and the KL reference that it is compared with."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from l2t.learner.average import MovingAverage
+from l2t.learner.models import ADAPTER, add_adapter, fingerprint, load_model, save_model
+from l2t.learner.passes import Mixture, Run
+from l2t.learner.policy import Output, Policy, Text
+from l2t.learner.probe import choose_savings
+from l2t.learner.zero import FrozenModel, TrainedModel, build_sharded
+from l2t.machine import compute_dtype
+from l2t.methods import Method
+from l2t.recipe.schema import ModelConfig, Recipe
+from l2t.seeds import derive_seed
+
+Loader = Callable[[ModelConfig, torch.dtype], Any]
+AVERAGE = "average"  # an EMA teacher's adapter
+
+
+class Cast:
+    """With an adapter, all of the models share one copy of the base weights."""
+
+    def __init__(self, recipe: Recipe, method: Method[Any], probe_tokens: list[int], load: Loader = load_model) -> None:
+        self.train, teacher = recipe.train, method.teacher
+        dtype = compute_dtype(recipe.model.dtype)
+        self._load = lambda: build_sharded(lambda: load(recipe.model, dtype), self.train, dtype)
+        model = self._load()
+        self.fingerprint = fingerprint(model)
+        self.adapted = recipe.model.lora and add_adapter(model, recipe.model.lora, derive_seed(recipe.seed, "adapter"))
+        if self.adapted and teacher and teacher.update == "ema":
+            self.adapted.add_adapter(AVERAGE, self.adapted.peft_config[ADAPTER], autocast_adapter_dtype=False)
+            self.adapted.eval()
+        if self.train.gradient_checkpointing:
+            _checkpoint_layers(model)
+        self.student = TrainedModel(Policy(model), self.train)
+        if self.train.fast_path:
+            self.student.policy.use(choose_savings(self.student.policy, self.student.run, probe_tokens))
+
+        self.average: MovingAverage | None = None
+        self.reference: Mixture = [(1.0, self._initial)] if method.config.kl_coef else []
+        self.teacher: Mixture = []
+        if teacher and teacher.update == "ema":
+            self.teacher = [(1.0, self._averaged(teacher.rate))]
+        elif teacher and teacher.update == "trust_region":
+            self.teacher = [(1 - teacher.rate, self._initial), (teacher.rate, self.student.run)]
+        elif teacher:
+            self.teacher = [(1.0, self._initial)]
+
+    def save(self, folder: Path) -> None:
+        """The initial model is not saved: a resume loads it again, and checks its fingerprint."""
+        save_model(self.adapted or self.student.policy.model, folder / "model")
+        self.student.save(folder)
+        if self.average:
+            self.average.save(folder / "teacher.safetensors")
+
+    def load(self, folder: Path, scratch: Path | None) -> None:
+        self.student.load(folder, scratch)
+        if self.average and (folder / "teacher.safetensors").exists():
+            self.average.load(folder / "teacher.safetensors")
+        elif self.average:  # the resume asks for an EMA teacher that the run did not have
+            self.average.restart()
+
+    @functools.cached_property
+    def _initial(self) -> Run:
+        return self._switched(self.adapted.disable_adapter) if self.adapted else self._copy().run
+
+    def _averaged(self, rate: float) -> Run:
+        if self.adapted:
+            named = self.student.policy.model.named_parameters()
+            own = {name.replace(f".{AVERAGE}.", f".{ADAPTER}."): p for name, p in named if f".{AVERAGE}." in name}
+            run = self._switched(self._average_adapter)
+        else:
+            copy = self._copy()
+            own, run = dict(copy.policy.model.named_parameters()), copy.run
+        self.average = MovingAverage(self.student, own, rate)
+        return run
+
+    def _copy(self) -> FrozenModel:
+        policy = Policy(self._load())
+        policy.use(self.student.policy.savings)
+        return FrozenModel(policy, self.train)
+
+    def _switched(self, switch: Callable[[], AbstractContextManager[Any]]) -> Run:
+        def run(texts: list[Text]) -> Output:
+            with switch():
+                return self.student.run(texts)
+
+        return run
+
+    @contextmanager
+    def _average_adapter(self) -> Iterator[None]:
+        assert self.adapted
+        self.adapted.set_adapter(AVERAGE, inference_mode=True)
+        try:
+            yield
+        finally:
+            self.adapted.set_adapter(ADAPTER)
+
+
+def _checkpoint_layers(model: Any) -> None:
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    for module in model.modules():
+        if isinstance(module, GradientCheckpointingLayer):
+            module.training = True  # a layer checkpoints only then; its children, with the dropout, stay as they are

@@ -1,0 +1,115 @@
+"""One step of learning: the old log-probabilities, the updates, and the teacher's move."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from l2t import ranks
+from l2t.errors import RunError
+from l2t.learner.cast import Cast
+from l2t.learner.head import Logits, Question, Reader
+from l2t.learner.passes import Planner, student_text, teacher_text
+from l2t.learner.policy import FILLER
+from l2t.learner.step import Step
+from l2t.machine import Stopwatch, memory_advice, peak_flops
+from l2t.methods import Method
+from l2t.methods.base import token_count
+from l2t.methods.objective import Objective, Readout
+from l2t.recipe.schema import Recipe
+from l2t.seeds import derive_seed
+from l2t.types import Batch, Metrics, Sample, Trace
+
+ADVICE = "Lower train.max_tokens_per_pass, or set train.gradient_checkpointing=true."
+
+
+class Learner:
+    def __init__(self, recipe: Recipe, method: Method[Any], cast: Cast) -> None:
+        self.recipe, self.method, self.cast, self.student = recipe, method, cast, cast.student
+        policy = cast.student.policy
+        self.planner = Planner(policy.savings.layout, recipe.train.max_tokens_per_pass)
+        self.reader = Reader(method, recipe.rollout.temperature, policy.text_config.vocab_size, recipe.train.fast_path)
+        self.skipped_in_a_row = 0
+
+    def learn(self, batch: Batch, number: int, clock: Stopwatch) -> tuple[Metrics, dict[Sample, Trace]]:
+        """Every rank passes the whole batch of step `number`, and gets the metrics and traces of all of it."""
+        torch.manual_seed(derive_seed(self.recipe.seed, "learn", number, ranks.rank()))  # for a user's method
+        step = Step(batch, number, self.method, self.recipe)
+        lr = self.recipe.train.lr * min(1.0, number / max(self.recipe.train.warmup_steps, 1))
+        with clock("old_log_prob"), memory_advice("scoring the samples", ADVICE):
+            self._measure(batch, step)
+        with clock("update_actor"), memory_advice("learning", ADVICE):
+            norms = [self._update(groups, step, lr) for groups in step.updates]
+            if self.cast.average:
+                self.cast.average.update()
+        step.share_traces()
+        metrics = step.metrics(norms) | {"actor/lr": lr}
+        if peak := peak_flops():
+            flops = self.student.policy.training_flops(metrics["perf/computed_tokens"], token_count(step.to_train))
+            metrics["perf/mfu/actor"] = flops / (peak * ranks.size() * clock.seconds["update_actor"])
+        return metrics, step.traces
+
+    @torch.no_grad()
+    def _measure(self, batch: Batch, step: Step) -> None:
+        for samples in self.planner.plan(batch, step.to_measure):
+            if samples:
+                self._read(samples, step)
+            else:
+                self.student.run([FILLER])
+        step.share_traces()
+
+    def _update(self, groups: Batch, step: Step, lr: float) -> float | None:
+        objective = Objective(self.method, [sample for group in groups for sample in group], step.number)
+        # With nothing to train the optimizer still steps, as it would on a gradient of zeros.
+        passes = self.planner.plan(groups, step.to_train) or [[]]
+        for i, samples in enumerate(passes):
+            self.student.backward(self._loss(samples, objective, step), last=i == len(passes) - 1)
+        norm = self.student.step(lr)
+        self.skipped_in_a_row = 0 if norm is not None else self.skipped_in_a_row + 1
+        if self.skipped_in_a_row >= self.recipe.train.max_skipped_updates:
+            raise RunError(
+                f"the gradient was not finite in {self.skipped_in_a_row} updates in a row. "
+                "Look for huge rewards, or resume the last checkpoint with a lower train.lr."
+            )
+        return norm
+
+    def _loss(self, samples: list[Sample], objective: Objective, step: Step) -> Tensor:
+        """One pass's share of the update's loss. Without samples it is 0, by way of the same collectives."""
+        samples = sorted(samples, key=lambda sample: sample not in step.to_teach)
+        taught = [sample for sample in samples if sample in step.to_teach]
+        teacher = self.planner.logits(self.cast.teacher, [teacher_text(sample) for sample in taught])
+        initial = self.planner.logits(self.cast.reference, [student_text(sample) for sample in samples])
+        if not samples:
+            output = self.student.run([FILLER])
+            return output.head(output.states).float().sum() * 0
+        readout = self._read(samples, step, teacher, taught)
+        old = readout.logprobs.new_tensor([o for sample in samples for o in step.traces[sample].old_logprobs or ()])
+        reference = self.reader.logprobs(initial, _targets(samples)) if initial else None
+        share = objective.share(samples, readout, old, reference)
+        step.tally.add(share, self.planner.size(samples))
+        return share.loss
+
+    def _read(
+        self, samples: list[Sample], step: Step, teacher: Logits | None = None, taught: Sequence[Sample] = ()
+    ) -> Readout:
+        """Runs the student. The teacher has logits for `taught`, with which `samples` begins."""
+        output = self.student.run([student_text(sample) for sample in samples])
+        prompts: dict[tuple[int, ...], int] = {}
+        contexts = [prompts.setdefault(tuple(s.context.prompt if s.context else ()), len(prompts)) for s in taught]
+        keys = torch.column_stack([output.nodes, _per_token(samples, contexts + [-1] * (len(samples) - len(taught)))])
+        watched = _per_token(samples, [s in step.watched and step.traces[s].entropy is None for s in samples])
+        readout = self.reader.read(
+            Question(output.logits, _targets(samples), keys, watched, teacher, token_count(taught))
+        )
+        step.record(samples, readout, with_teacher=teacher is not None)
+        return readout
+
+
+def _targets(samples: list[Sample]) -> Tensor:
+    return torch.tensor([s.episode.tokens[at] for s in samples for at in s.episode.sampled], device=ranks.device())
+
+
+def _per_token(samples: list[Sample], values: Sequence[int]) -> Tensor:
+    lengths = torch.tensor([len(sample.episode.sampled) for sample in samples])
+    return torch.tensor(values).repeat_interleave(lengths).to(ranks.device())

@@ -1,0 +1,104 @@
+"""Loads, names and saves a model's weights, with or without an adapter, whole or sharded by ZeRO-3."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+
+from l2t import ranks
+from l2t.chat import loading
+from l2t.errors import UserError
+from l2t.recipe.schema import LoraConfig, ModelConfig
+
+ADAPTER = "default"  # PEFT's name for the adapter that it saves at the top of a folder
+
+
+def load_model(config: ModelConfig, dtype: torch.dtype | str) -> Any:
+    """From safetensors only, so that nothing is unpickled. Dropout is off: training sees the sampler's model."""
+    transformers.utils.logging.disable_progress_bar()
+    with loading(config.path):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            config.path,
+            dtype=dtype,
+            trust_remote_code=config.trust_remote_code,
+            use_safetensors=True,
+            output_loading_info=True,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(f"model.path: {config.path} lacks {len(missing)} of its weights, such as {missing[0]}.")
+    return model.eval()
+
+
+def add_adapter(model: Any, config: LoraConfig, seed: int) -> Any:
+    """Adapts `model` in place, and returns PEFT's handle on it."""
+    import peft
+
+    torch.manual_seed(seed)
+    targets = config.target_modules or "all-linear"
+    lora = peft.LoraConfig(r=config.rank, lora_alpha=config.alpha, target_modules=targets, task_type="CAUSAL_LM")
+    try:
+        adapted = peft.get_peft_model(model, lora, autocast_adapter_dtype=False)
+    except ValueError as error:
+        raise UserError(f"model.lora.target_modules: {error}") from error
+    if any(hasattr(end, "base_layer") for end in (model.get_input_embeddings(), model.get_output_embeddings())):
+        raise UserError("model.lora.target_modules: the embeddings and the output head cannot be adapted.")
+    return adapted.eval()
+
+
+def whole_shape(parameter: nn.Parameter) -> torch.Size:
+    """ZeRO-3 leaves a sharded parameter empty, and keeps its shape beside it."""
+    return getattr(parameter, "ds_shape", parameter.shape)
+
+
+def gathered(parameters: Iterable[nn.Parameter], modify: bool = False) -> AbstractContextManager[Any]:
+    """Makes parameters whole for a moment. Under ZeRO-3 every rank must enter, and must modify them alike."""
+    sharded = [parameter for parameter in parameters if hasattr(parameter, "ds_id")]
+    if not sharded:
+        return nullcontext()
+    import deepspeed
+
+    return deepspeed.zero.GatheredParameters(sharded, modifier_rank=0 if modify else None)
+
+
+@torch.no_grad()
+def merged_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
+    """Each weight of the plain model, whole, one at a time. An adapter is added to a copy, never to the base."""
+    for name, parameter in model.named_parameters():
+        if ".lora_" in name:
+            continue
+        layer_name, wrapped, leaf = name.rpartition(".base_layer.")
+        layer = model.get_submodule(layer_name) if wrapped and leaf == "weight" else None
+        with gathered([parameter] if layer is None else layer.parameters()):
+            weight = parameter.detach()
+            if layer is not None:
+                up, down = (factor[ADAPTER].weight.float() for factor in (layer.lora_B, layer.lora_A))
+                change = up @ down * layer.scaling[ADAPTER]
+                weight = (weight + (change.T if layer.fan_in_fan_out else change)).to(weight.dtype)
+            yield name.replace(".base_layer.", "."), weight
+
+
+def fingerprint(model: Any) -> str:
+    """Tells a model's weights from other weights, wherever they lie and in whichever precision they were loaded."""
+    digest = hashlib.sha256()
+    for name, weight in merged_weights(model):
+        digest.update(f"{name} {weight.bfloat16().view(torch.int16).sum(dtype=torch.int32).item()}".encode())
+    return digest.hexdigest()[:16]
+
+
+def save_model(model: Any, folder: Path) -> None:
+    """Writes the trained weights for Transformers or, given PEFT's handle, the adapter. Every rank calls this."""
+    weights = {}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            with gathered([parameter]):
+                if ranks.rank() == 0:
+                    weights[name] = parameter.detach().to("cpu", copy=True)
+    if ranks.rank() == 0:
+        options = {"selected_adapters": [ADAPTER], "save_embedding_layers": False}
+        model.save_pretrained(folder, state_dict=weights, **options if hasattr(model, "peft_config") else {})

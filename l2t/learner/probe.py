@@ -1,0 +1,98 @@
+"""Finds out at start-up which savings a model allows, by comparing them with its own forward pass."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from l2t import ranks
+from l2t.learner import attention
+from l2t.learner.attention import Unsupported
+from l2t.learner.packing import Tree
+from l2t.learner.passes import Run
+from l2t.learner.policy import PLAIN, Policy, Savings, Text
+from l2t.notes import note
+
+SAMPLE_TEXT = "The first train left at nine, and the second one followed it to the coast about an hour later."
+# Relative errors. Rounding stays well below these, and a wrong mask or position well above.
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.08}
+
+
+def choose_savings(policy: Policy, run: Run, sample: list[int]) -> Savings:
+    """`run` runs the policy, and `sample` is the tokens of `SAMPLE_TEXT`."""
+    third = len(sample) // 3
+    branches = [sample, sample[:third] + sample[2 * third :], sample[:1] + sample[third:]]
+    texts = [Text(tokens, list(range(1, len(tokens)))) for tokens in branches]
+
+    @torch.no_grad()
+    def logits(savings: Savings) -> Tensor:
+        policy.use(savings)
+        output = run(texts)
+        values = output.head(output.states).float()
+        return values - values.mean(-1, keepdim=True)
+
+    def check_head() -> None:
+        _compare("logits", logits(Savings(tree=False, lazy_head=True)), expected, policy.model.dtype)
+
+    def check_tree() -> None:
+        _check_config(policy)
+        if policy.model.device.type == "cuda":
+            _check_flex_gradient(policy)
+        _compare("logits", logits(Savings(tree=True, lazy_head=lazy_head)), expected, policy.model.dtype)
+
+    expected = logits(PLAIN)
+    lazy_head = _passes(check_head, "runs its own output head on every token")
+    return Savings(_passes(check_tree, "trains on plain rows, without shared prefixes"), lazy_head)
+
+
+def _passes(check: Callable[[], None], consequence: str) -> bool:
+    reason = ""
+    try:
+        check()
+    except Unsupported as error:
+        reason = str(error)
+    if reason := max(ranks.gather(reason)):
+        note(f"This model {consequence}, because {reason}. The gradient is the same, but it takes longer.")
+    return not reason
+
+
+def _check_config(policy: Policy) -> None:
+    """What a short input cannot show."""
+    config = policy.text_config
+    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        raise Unsupported(f"it has {' and '.join(sorted(others))} layers")
+    if not policy.model.is_backend_compatible():
+        raise Unsupported("its attention cannot be replaced")
+    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
+        raise Unsupported("its position encoding depends on the length of the input")
+
+
+def _check_flex_gradient(policy: Policy) -> None:
+    """FlexAttention's backward kernel, compiled for this GPU and this model's heads, against the segmented path."""
+    config, device, dtype = policy.text_config, policy.model.device, policy.model.dtype
+    heads = config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    shared_heads = getattr(config, "num_key_value_heads", None) or heads
+    trunk = [0] * (attention.BLOCK + 32)
+    pack = Tree().pack([trunk + [branch] * (attention.BLOCK - 16) for branch in (1, 2)])
+    assert pack.subtree_end is not None and pack.positions is not None
+    generator = torch.Generator().manual_seed(0)
+    inputs = [
+        torch.randn(1, len(pack.positions), n, width, generator=generator).to(device, dtype).requires_grad_()
+        for n in (heads, shared_heads, shared_heads)
+    ]
+    gradients = []
+    for kind in (attention.Flex, attention.Segmented):
+        attend = kind(pack.subtree_end.to(device), pack.positions.to(device), None, dtype)
+        try:
+            output = attend(*(x.transpose(1, 2) for x in inputs), scale=width**-0.5)
+            gradients.append(torch.cat([g.flatten() for g in torch.autograd.grad(output.square().sum(), inputs)]))
+        except torch._dynamo.exc.TorchDynamoException as error:  # torch has no public base for compiler errors
+            raise Unsupported(f"FlexAttention did not compile ({str(error).splitlines()[0]})") from error
+    _compare("attention gradients", gradients[0].float(), gradients[1].float(), dtype)
+
+
+def _compare(what: str, actual: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
+    error = ((actual - expected).norm() / expected.norm().clamp(min=1e-12)).item()
+    if not error <= TOLERANCE[dtype]:
+        raise Unsupported(f"its {what} would differ by {error:.1%}")

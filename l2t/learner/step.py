@@ -1,0 +1,102 @@
+"""A step's bookkeeping: which samples need which work, what was seen of them, and the metrics of it all."""
+
+import random
+from collections import defaultdict
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from l2t import ranks
+from l2t.methods import Method
+from l2t.methods.objective import Readout, Share
+from l2t.recipe.schema import Recipe
+from l2t.seeds import derive_seed
+from l2t.types import Batch, Metrics, Sample, Trace
+
+
+@dataclass
+class Tally:
+    """What one rank's training passes added up to."""
+
+    observed: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
+    policy_loss: float = 0.0
+    kl: float = 0.0
+    computed_tokens: int = 0
+
+    def add(self, share: Share, computed_tokens: int) -> None:
+        self.policy_loss += share.policy_loss
+        self.kl += share.kl
+        self.computed_tokens += computed_tokens
+        for key, values in share.observed.items():
+            self.observed[key].append(values)
+
+
+class Step:
+    def __init__(self, batch: Batch, number: int, method: Method[Any], recipe: Recipe) -> None:
+        self.number, self.method, train = number, method, recipe.train
+        self.traces = {sample: Trace() for group in batch for sample in group}
+        self.tally = Tally()
+        size = train.prompts_per_update or len(batch)
+        self.updates = [batch[start : start + size] for start in range(0, len(batch), size)]
+
+        groups = [group for group in batch if group]
+        draw = random.Random(derive_seed(recipe.seed, "diagnostics", number))
+        self.watched = _samples(draw.sample(groups, max(1, round(len(groups) * train.diagnostic_fraction))))
+
+        everyone = set(self.traces)
+        self.trained = everyone if method.config.kl_coef else set(filter(method.has_gradient, everyone))
+        self.taught = {sample for sample in everyone if method.is_taught(sample, number)}
+        # The weights have not moved when the first update runs, so its own forward pass gives its old values.
+        self.to_measure = (self.trained | self.watched) - (self.trained & _samples(self.updates[0]))
+        self.to_train, self.to_teach = self.trained, self.taught
+        if not train.fast_path:
+            self.to_measure = self.to_train = everyone
+            self.to_teach = everyone if method.teacher else set()
+
+    def record(self, samples: list[Sample], readout: Readout, with_teacher: bool) -> None:
+        """A sample's first reading is always one under the weights that the step began with."""
+        values = torch.stack([readout.logprobs, readout.entropy, readout.teacher_logprobs - readout.logprobs])
+        parts = values.detach().cpu().split([len(sample.episode.sampled) for sample in samples], 1)
+        for sample, part in zip(samples, parts, strict=True):
+            trace, (logprobs, entropy, gap) = self.traces[sample], part.tolist()
+            if trace.old_logprobs is None:
+                trace.old_logprobs, trace.entropy = logprobs, entropy if sample in self.watched else None
+            if with_teacher and sample in self.taught:
+                trace.teacher_gap = gap
+
+    def share_traces(self) -> None:
+        """Gives every rank what the others have recorded."""
+        for traces in ranks.gather(list(self.traces.values())):
+            for mine, theirs in zip(self.traces.values(), traces, strict=True):
+                mine.old_logprobs = mine.old_logprobs or theirs.old_logprobs
+                mine.entropy = mine.entropy or theirs.entropy
+                mine.teacher_gap = mine.teacher_gap or theirs.teacher_gap
+
+    def metrics(self, norms: list[float | None]) -> Metrics:
+        """Over all ranks. `norms` has each update's gradient norm, or None for one that was skipped."""
+        tallies = ranks.gather(self.tally)
+        computed = [tally.computed_tokens for tally in tallies]
+        observed: dict[str, Tensor] = defaultdict(lambda: torch.empty(0))
+        for key in sorted({key for tally in tallies for key in tally.observed}):
+            observed[key] = torch.cat([values for tally in tallies for values in tally.observed.get(key, ())])
+        metrics = {
+            "actor/pg_loss": sum(tally.policy_loss for tally in tallies) / len(norms),
+            "actor/entropy": fmean(value for trace in self.traces.values() for value in trace.entropy or ()),
+            "perf/computed_tokens": sum(computed),
+            "perf/trained_sample_fraction": len(self.trained) / len(self.traces),
+            "global_seqlen/balanced_min": min(computed),
+            "global_seqlen/balanced_max": max(computed),
+            "faults/skipped_updates": norms.count(None),
+        }
+        if applied := [norm for norm in norms if norm is not None]:
+            metrics["actor/grad_norm"] = fmean(applied)
+        if self.method.config.kl_coef:
+            metrics["actor/kl_loss"] = sum(tally.kl for tally in tallies) / len(norms)
+        return metrics | self.method.metrics(observed, list(self.traces), self.number)
+
+
+def _samples(groups: Batch) -> set[Sample]:
+    return {sample for group in groups for sample in group}

@@ -1,0 +1,125 @@
+"""Everything that l2t asks of DeepSpeed's engine."""
+
+import argparse
+import contextlib
+import io
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import torch
+from torch import Tensor
+
+from l2t import ranks
+from l2t.learner.policy import Output, Policy, Text
+from l2t.recipe.schema import TrainConfig
+
+TAG = "optimizer"
+BUCKET = {"cpu": 2**22, "cuda": 2**27}  # gradient elements in one collective
+
+
+def _config(train: TrainConfig, dtype: torch.dtype) -> dict[str, Any]:
+    zero: dict[str, Any] = {"stage": train.zero_stage, "reduce_bucket_size": BUCKET[ranks.device().type]}
+    if train.zero_stage == 3:
+        # Teachers, adapters and fillers change the order of the modules from pass to pass, so nothing is prefetched.
+        zero |= {"stage3_prefetch_bucket_size": 0, "stage3_max_reuse_distance": 0}
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,  # the number of passes varies, so `backward` marks the last one itself
+        "gradient_clipping": train.max_grad_norm,
+        "bf16": {"enabled": dtype == torch.bfloat16},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "zero_optimization": zero,
+        "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler
+    }
+
+
+def build_sharded(build: Callable[[], Any], train: TrainConfig, dtype: torch.dtype) -> Any:
+    """Calls `build`. Under ZeRO-3, Transformers then shards each layer as it loads it."""
+    from transformers.integrations import HfDeepSpeedConfig
+
+    # DeepSpeed would otherwise spend half a minute compiling a shared-memory collective for CPUs.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
+    _alive_while_loading = HfDeepSpeedConfig(_config(train, dtype))
+    return build()
+
+
+class FrozenModel:
+    """A model that is only read. Under ZeRO-3 it is sharded like the student."""
+
+    def __init__(self, policy: Policy, train: TrainConfig) -> None:
+        self.policy = policy.requires_grad_(False)
+        if train.zero_stage == 3:
+            self.engine = deepspeed.initialize(model=policy, config=_config(train, policy.model.dtype))[0].eval()
+        else:
+            self.engine = policy.to(ranks.device())
+
+    def run(self, texts: list[Text]) -> Output:
+        return self.policy.run(texts, self.engine)
+
+
+class TrainedModel:
+    """The student, its float32 master weights and AdamW."""
+
+    def __init__(self, policy: Policy, train: TrainConfig) -> None:
+        self.policy, self.train = policy, train
+        config = _config(train, policy.model.dtype)
+        if train.offload_optimizer:
+            config["zero_optimization"]["offload_optimizer"] = {"device": "cpu"}
+        adamw = torch.optim.AdamW([p for p in policy.parameters() if p.requires_grad], fused=True)
+        self.engine = deepspeed.initialize(model=policy, optimizer=adamw, config=config)[0]
+
+    def run(self, texts: list[Text]) -> Output:
+        return self.policy.run(texts, self.engine)
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        """Adds to the update's gradient, which is the sum over passes and ranks."""
+        self.engine.set_gradient_accumulation_boundary(last)
+        self.engine.backward(loss * ranks.size())  # DeepSpeed averages over ranks
+
+    def step(self, lr: float) -> float | None:
+        """Applies the gradient and gives its norm before clipping, or drops one that is not finite and gives None."""
+        for group in self.engine.optimizer.param_groups:  # each time, since a checkpoint brings its own values
+            group.update(lr=lr, betas=self.train.betas, weight_decay=self.train.weight_decay)
+        self.engine.step()
+        return None if self.engine.optimizer.overflow else float(self.engine.get_global_grad_norm())
+
+    def master_weight(self, name: str) -> Tensor:
+        """Whole, and in float32."""
+        return deepspeed.utils.safe_get_full_fp32_param(self.policy.model.get_parameter(name))
+
+    def save(self, folder: Path) -> None:
+        self.engine.save_checkpoint(folder, TAG, save_latest=False, exclude_frozen_parameters=True)
+
+    def load(self, folder: Path, scratch: Path | None) -> None:
+        """Given `scratch`, goes through a universal checkpoint there, which fits any number of ranks and stage."""
+        if scratch:
+            if ranks.rank() == 0:
+                _to_universal(folder / TAG, scratch / TAG)
+            ranks.barrier()
+        # The engine takes this from its start-up config only, when it is not yet known what will be loaded.
+        self.engine.load_universal_checkpoint = lambda: scratch is not None
+        self.engine.load_checkpoint(str(scratch or folder), TAG, load_module_strict=False)
+        self.engine.optimizer.clip_grad = self.train.max_grad_norm  # which the checkpoint has just overwritten
+        ranks.barrier()
+        if scratch and ranks.rank() == 0:
+            shutil.rmtree(scratch)
+
+
+def _to_universal(source: Path, target: Path) -> None:
+    from deepspeed.checkpoint import ds_to_universal
+
+    arguments = argparse.Namespace(
+        input_folder=str(source),
+        output_folder=str(target),
+        num_extract_workers=1,
+        num_merge_workers=1,
+        keep_temp_folder=False,
+        strict=True,
+        inject_missing_state=True,
+    )
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        ds_to_universal.main(arguments)

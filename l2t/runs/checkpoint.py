@@ -1,0 +1,83 @@
+"""A `global_step_N` folder, as far as it can be read without torch."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel
+
+from l2t.errors import UserError
+
+FORMAT = 1
+STATE = "state.json"
+RECIPE = "recipe.yaml"
+
+
+class Stored(BaseModel):
+    """A JSON file with a format version."""
+
+    format: int = FORMAT
+
+
+class State(Stored):
+    """Where a run stands. The learning rate and every seed follow from `step`, so they need no state of their own."""
+
+    step: int
+    position: int  # prompts drawn so far
+    wandb_id: str
+    ranks: int
+    zero_stage: int
+    dtype: str
+    fingerprints: dict[str, str]  # of the data and the initial model, by the recipe key that names them
+    skipped_in_a_row: int
+    record: dict[str, int | float]  # the step's metrics, in case the run dies before it has logged them
+    files: dict[str, int] = {}  # the size of every other file in the folder
+
+
+S = TypeVar("S", bound=Stored)
+
+
+def read_stored(path: Path, model: type[S]) -> S:
+    try:
+        content = json.loads(path.read_bytes())
+        if Stored.model_validate(content).format > FORMAT:
+            raise UserError(f"{path} has format {content['format']}, and this l2t reads up to {FORMAT}. Upgrade l2t.")
+        return model.model_validate(content)
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot read {path}: {error}") from error
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+
+    @classmethod
+    def at(cls, path: Path) -> "Checkpoint | None":
+        """None unless `path` is a folder with a checkpoint's name."""
+        return cls(path) if re.fullmatch(r"global_step_\d+", path.name) and path.is_dir() else None
+
+    @property
+    def step(self) -> int:
+        return int(self.path.name.rpartition("_")[2])
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    def state(self) -> State:
+        return read_stored(self.path / STATE, State)
+
+    def flaw(self, within: str = "") -> str | None:
+        """What is missing or cut short, of the files whose path starts with `within`."""
+        if not (self.path / STATE).is_file():
+            return f"it has no {STATE}"
+        for name, size in self.state().files.items():
+            if not name.startswith(within):
+                continue
+            if not (self.path / name).is_file():
+                return f"it has no {name}"
+            if (self.path / name).stat().st_size != size and name != RECIPE:
+                return f"its {name} is not the {size} bytes that were written"
+        return None

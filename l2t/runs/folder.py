@@ -1,0 +1,156 @@
+"""A run folder: who may write it, which of its checkpoints stay, and what happens to steps that a resume repeats."""
+
+import json
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from statistics import fmean
+
+import filelock
+
+from l2t.errors import UserError
+from l2t.metrics.history import FILE as METRICS
+from l2t.metrics.history import STEP, read_metrics
+from l2t.notes import note
+from l2t.recipe.load import dump_recipe
+from l2t.recipe.schema import Recipe
+from l2t.runs import files
+from l2t.runs.checkpoint import RECIPE, STATE, Checkpoint, State, Stored, read_stored
+from l2t.types import Metrics
+
+LATEST = "latest_checkpointed_iteration.txt"
+INFO = "run.json"
+
+
+class RunInfo(Stored):
+    wandb_id: str
+    overridden: list[str]  # the keys that were set on the command line, and so outrank the recipe file
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    def holds_run(self) -> bool:
+        return any((self.path / name).exists() for name in (RECIPE, METRICS, LATEST)) or bool(self.checkpoints())
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """The system frees the lock when its holder dies, so none is ever stale."""
+        lock = filelock.FileLock(self.path / ".lock", blocking=False)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise UserError(f"{self.path} is being written by another l2t process.") from None
+        except OSError as error:
+            raise UserError(f"output_dir: cannot write to {self.path}: {error.strerror}.") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def info(self) -> RunInfo:
+        if (self.path / INFO).exists():
+            return read_stored(self.path / INFO, RunInfo)
+        saved = self.latest()
+        return RunInfo(wandb_id=saved.state().wandb_id if saved else secrets.token_hex(6), overridden=[])
+
+    def write_settings(self, recipe: Recipe, overridden: list[str]) -> None:
+        info = self.info().model_copy(update={"overridden": overridden})
+        files.write_text(self.path / INFO, info.model_dump_json())
+        files.write_text(self.path / RECIPE, dump_recipe(recipe))
+
+    def forget_if_unused(self) -> None:
+        """After a mistake that kept a run from beginning, so that the corrected `l2t train` accepts the folder."""
+        if not (read_metrics(self.path) or self.checkpoints()):
+            for name in (RECIPE, INFO, METRICS):
+                (self.path / name).unlink(missing_ok=True)
+
+    def checkpoint(self, step: int) -> Checkpoint:
+        return Checkpoint(self.path / f"global_step_{step}")
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Oldest first."""
+        return sorted(filter(None, map(Checkpoint.at, self.path.glob("global_step_*"))), key=lambda saved: saved.step)
+
+    def latest(self, within: str = "") -> Checkpoint | None:
+        """The newest checkpoint up to the recorded one whose files under `within` are whole."""
+        marker = (self.path / LATEST).read_text().strip() if (self.path / LATEST).exists() else None
+        if marker is not None and not marker.isdecimal():
+            raise UserError(f"{self.path / LATEST} should hold a step number, not {marker[:20]!r}.")
+        candidates = [saved for saved in self.checkpoints() if marker is None or saved.step <= int(marker)]
+        if marker and self.checkpoint(int(marker)) not in candidates:
+            candidates.append(self.checkpoint(int(marker)))
+        flaws = []
+        for saved in reversed(candidates):
+            if (flaw := saved.flaw(within)) is None:
+                for message in flaws:
+                    note(f"warning: skipping {message}.")
+                return saved
+            flaws.append(f"{saved.path}, which is incomplete: {flaw}")
+        if flaws:
+            raise UserError(f"cannot use {flaws[0]}. The run has no complete checkpoint before it.")
+        return None
+
+    def commit(self, state: State, recipe: Recipe) -> None:
+        """Completes the checkpoint that the ranks have written to its partial folder, and only then prunes."""
+        saved = self.checkpoint(state.step)
+        folder = files.partial(saved.path)
+        (folder / RECIPE).write_text(dump_recipe(recipe), encoding="utf-8")
+        sizes = {str(file.relative_to(folder)): file.stat().st_size for file in folder.rglob("*") if file.is_file()}
+        (folder / STATE).write_text(state.model_copy(update={"files": sizes}).model_dump_json(indent=1))
+        files.publish(saved.path)
+        files.write_text(self.path / LATEST, str(state.step))
+        self.prune(recipe.checkpoint.keep, state.record)
+
+    def prune(self, keep: int, record: Metrics) -> None:
+        """`record` is the newest step's, which may not be logged yet."""
+        saved = self.checkpoints()
+        scores = {int(each[STEP]): _accuracy(each) for each in [*read_metrics(self.path), record]}
+        validated = [each for each in saved if scores.get(each.step) is not None]
+        best = max(reversed(validated), key=lambda each: scores[each.step] or 0.0, default=None)
+        for each in saved[:-keep]:
+            if each != best:
+                shutil.rmtree(each.path.rename(files.partial(each.path)))
+
+    def remove_partials(self) -> None:
+        for path in self.path.glob(f"global_step_*{files.PARTIAL}"):
+            shutil.rmtree(path, ignore_errors=True)
+
+    def logged(self, step: int) -> bool:
+        return any(record[STEP] == step for record in read_metrics(self.path))
+
+    def rewind(self, step: int) -> None:
+        """Makes `step` the run's last. Whatever came after it is moved to `superseded/`, never deleted."""
+        self.remove_partials()
+        records = read_metrics(self.path)
+        # Step 0 has no checkpoint to vouch for its settings, so a run that starts again validates again.
+        kept = [record for record in records if step and record[STEP] <= step]
+        later = [saved.path for saved in self.checkpoints() if saved.step > step]
+        for path in [*self.path.glob("validation/step_*.jsonl"), *self.path.glob("samples/step_*.jsonl")]:
+            if (number := path.stem.removeprefix("step_")).isdecimal() and (int(number) > step or not step):
+                later.append(path)
+        if step:
+            files.write_text(self.path / LATEST, str(step))
+        if not later and kept == records:
+            return
+        aside = next(path for n in count(1) if not (path := self.path / "superseded" / str(n)).exists())
+        aside.mkdir(parents=True)
+        for name in (RECIPE, METRICS):
+            if (self.path / name).exists():
+                shutil.copy(self.path / name, aside)
+        for path in later:
+            (aside / path.relative_to(self.path)).parent.mkdir(exist_ok=True)
+            path.rename(aside / path.relative_to(self.path))
+        files.write_text(self.path / METRICS, "".join(json.dumps(record) + "\n" for record in kept))
+        note(f"What the run had written after step {step} is now in {aside}.")
+
+
+def _accuracy(record: Metrics) -> float | None:
+    """The mean over the validation sources."""
+    values = [value for key, value in record.items() if key.startswith("val-core/") and "/acc/mean@" in key]
+    return fmean(values) if values else None

@@ -1,0 +1,85 @@
+"""Saves a learner to its run folder, and restores it. Every rank takes part."""
+
+from dataclasses import dataclass
+
+from safetensors import SafetensorError
+
+from l2t import ranks
+from l2t.chat import Chat
+from l2t.errors import RunError, UserError
+from l2t.learner.learner import Learner
+from l2t.metrics.summary import finite
+from l2t.notes import note
+from l2t.recipe.schema import Recipe
+from l2t.runs import files
+from l2t.runs.checkpoint import Checkpoint, State
+from l2t.runs.folder import RunFolder
+from l2t.types import Metrics
+
+
+def refuse_changes(checkpoint: Checkpoint, fingerprints: dict[str, str]) -> None:
+    saved = checkpoint.state().fingerprints
+    if changed := [key for key, value in fingerprints.items() if saved.get(key) != value]:
+        raise UserError(
+            f"{' and '.join(changed)} changed since {checkpoint.path} was saved, so the run cannot be continued. "
+            f"Undo the change, or start a new run from `l2t export {checkpoint.path} FOLDER`."
+        )
+
+
+@dataclass
+class Saver:
+    recipe: Recipe
+    learner: Learner
+    chat: Chat
+    fingerprints: dict[str, str]
+    saved_step: int = 0
+
+    def save(self, step: int, position: int, record: Metrics) -> None:
+        if step == self.saved_step:
+            return
+        run = RunFolder(self.recipe.output_dir)
+        folder = files.partial(run.checkpoint(step).path)
+        try:
+            folder.mkdir(exist_ok=True)
+            self.learner.cast.save(folder)
+            ranks.barrier()
+            files.flush(folder)  # on every machine, since each may be holding its own ranks' files back
+            ranks.barrier()
+            if ranks.rank() == 0:
+                self.chat.tokenizer.save_pretrained(folder / "model")
+                run.commit(self._state(step, position, run.info().wandb_id, record), self.recipe)
+        except (OSError, RuntimeError, SafetensorError) as error:  # torch.save reports a full disk as a RuntimeError
+            run.remove_partials()
+            raise RunError(
+                f"cannot save step {step} in {run.path} ({error}). Earlier checkpoints are intact: "
+                f"if the disk is full, make room and run `l2t resume {run.path}`."
+            ) from error
+        ranks.barrier()
+        self.saved_step = step
+
+    def restore(self, checkpoint: Checkpoint) -> State:
+        state = checkpoint.state()
+        now = self._state(state.step, state.position, state.wandb_id, {})
+        scratch = None
+        if (state.ranks, state.zero_stage, state.dtype) != (now.ranks, now.zero_stage, now.dtype):
+            note(
+                f"Converting the checkpoint from {state.ranks} rank(s), ZeRO-{state.zero_stage}, {state.dtype} "
+                f"to {now.ranks} rank(s), ZeRO-{now.zero_stage}, {now.dtype}."
+            )
+            scratch = files.partial(checkpoint.path)
+        self.learner.cast.load(checkpoint.path, scratch)
+        self.learner.skipped_in_a_row, self.saved_step = state.skipped_in_a_row, state.step
+        return state
+
+    def _state(self, step: int, position: int, wandb_id: str, record: Metrics) -> State:
+        return State(
+            step=step,
+            position=position,
+            wandb_id=wandb_id,
+            ranks=ranks.size(),
+            zero_stage=self.recipe.train.zero_stage,
+            dtype=str(self.learner.student.policy.model.dtype).removeprefix("torch."),
+            fingerprints=self.fingerprints,
+            skipped_in_a_row=self.learner.skipped_in_a_row,
+            record=finite(record),
+        )

@@ -1,0 +1,98 @@
+"""The training loop."""
+
+from dataclasses import dataclass
+
+from l2t import ranks
+from l2t.errors import Stopped
+from l2t.learner.learner import Learner
+from l2t.learner.models import merged_weights
+from l2t.machine import Stopwatch, memory_metrics
+from l2t.methods.batch import build_batch
+from l2t.metrics.history import STEP
+from l2t.metrics.mismatch import mismatch_metrics
+from l2t.metrics.step import group_metrics, speed_metrics
+from l2t.metrics.validation import validation_metrics
+from l2t.recipe.schema import Recipe
+from l2t.rollout.questions import Questions
+from l2t.rollout.rollouts import Rollouts
+from l2t.runs.journal import Journal
+from l2t.runs.saver import Saver
+from l2t.types import Batch, Group, Metrics, Sample, Trace
+
+
+@dataclass
+class Trainer:
+    recipe: Recipe
+    questions: Questions
+    rollouts: Rollouts
+    learner: Learner
+    saver: Saver
+    journal: Journal
+    step: int = 0  # steps whose updates are done
+    position: int = 0  # prompts drawn so far
+
+    def run(self, record: Metrics, logged: bool) -> None:
+        """`record` is that of `self.step`. Asked to stop, this saves the last finished step and raises `Stopped`."""
+        self.send_weights()
+        try:
+            if not logged:
+                self.close_step(record)
+            while self.step < self.recipe.train.steps:
+                record = self.train_step()
+                self.close_step(record)
+        except Stopped:
+            self.journal.status("saving")
+            self.saver.save(self.step, self.position, record)
+            raise
+
+    def train_step(self) -> Metrics:
+        recipe, clock, step = self.recipe, Stopwatch(), self.step + 1
+        with clock("step"):
+            self.journal.status("sampling")
+            tasks = self.questions.draw(recipe.seed, self.position, recipe.train.prompts_per_step)
+            groups = self.rollouts.for_training(tasks, step, clock)
+            with clock("adv"):
+                batch = build_batch(groups, self.learner.method, self.rollouts.chat, recipe.reward.success_threshold)
+            self.journal.status("learning")
+            self.rollouts.sampler.sleep()
+            learned, traces = self.learner.learn(batch, step, clock)
+            with clock("sync_weights"):
+                self.send_weights()
+        record = {STEP: step, "training/epoch": self.position // len(self.questions.train)}
+        self.step, self.position = step, self.position + len(tasks)
+        self.journal.samples(step, groups, traces)
+        return record | learned | self._describe(groups, batch, traces, clock)
+
+    def close_step(self, record: Metrics) -> None:
+        """Validates and saves if that is due, and logs. A resume does this again for a step that was never logged."""
+        clock = Stopwatch()
+        if self.questions.val and self._due(self.recipe.validation.every) and "timing_s/testing" not in record:
+            self.journal.status("validating")
+            with clock("testing"):
+                groups = self.rollouts.for_validation(self.questions.val)
+            self.journal.validation(self.step, groups)
+            record |= validation_metrics(groups) | {"timing_s/testing": clock.seconds["testing"]}
+        if self.step > self.saver.saved_step and self._due(self.recipe.checkpoint.every):
+            self.journal.status("saving")
+            with clock("save"):
+                self.saver.save(self.step, self.position, record)
+            record["timing_s/save_checkpoint"] = clock.seconds["save"]
+        if record.keys() != {STEP}:
+            self.journal.log(record)
+
+    def send_weights(self) -> None:
+        self.rollouts.sampler.load_weights(merged_weights(self.learner.student.policy.model))
+
+    def _due(self, every: int) -> bool:
+        return every > 0 and (self.step % every == 0 or self.step == self.recipe.train.steps)
+
+    def _describe(self, groups: list[Group], batch: Batch, traces: dict[Sample, Trace], clock: Stopwatch) -> Metrics:
+        method, limit = self.learner.method, self.recipe.data.max_prompt_tokens
+        watched = [sample for sample, trace in traces.items() if trace.entropy]
+        old, drawn = [traces[s].old_logprobs or [] for s in watched], [s.episode.logprobs for s in watched]
+        return (
+            group_metrics(groups, batch, max_prompt_tokens=limit, with_teacher=method.teacher is not None)
+            | mismatch_metrics(old, drawn, method.config.sampler_weight_cap)
+            | speed_metrics(groups, clock.seconds, ranks.size())
+            | memory_metrics()
+        )
