@@ -88,6 +88,7 @@ def test_bfloat16_is_close_and_repeatable(tmp_path, architecture, device):
     "changes",
     [
         {"model_type": "qwen2"},  # biases
+        {"model_type": "llama", "sliding_window": 5},  # a setting that its layers ignore
         {"model_type": "gemma2", "sliding_window": 5, "attn_logit_softcapping": 1.0},
         {"model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 5},  # sinks
     ],

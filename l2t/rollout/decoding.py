@@ -1,4 +1,7 @@
-"""The decoding loop: which samples run together, when each ends, and how memory stays within a budget."""
+"""The decoding loop: which samples run together, when each ends, and how memory stays within a budget.
+
+Transformers' own continuous batching is several times slower on a CPU; benchmarks/sampling.py compares the two.
+"""
 
 import math
 import random
@@ -66,7 +69,7 @@ class Job:
 class Scheduler:
     new_decoder: Callable[[], Decoder]
     max_prompts: int  # in a batch
-    cache_tokens: int  # the budget, which only a batch of one sample may exceed
+    cache_tokens: int  # the budget for tokens in the cache, which only a batch of one sample may exceed
     max_length: int
     stop_tokens: frozenset[int]
 

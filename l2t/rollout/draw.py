@@ -59,7 +59,7 @@ def _from_nucleus(weights: Tensor, top_p: float, uniforms: Tensor, candidates: i
 def _invert(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
     """The entry of each row in which a number from [0, 1) falls, and where in that entry, again from [0, 1)."""
     edges = pad(weights.double().cumsum(-1), (1, 0))
-    target = uniforms.clamp(max=1 - 1e-15) * edges[:, -1:]
+    target = uniforms.clamp(max=1 - 1e-12) * edges[:, -1:]
     # This clamp only matters for a row of NaN, which the caller notices by its log-probability.
     entry = (torch.searchsorted(edges, target, right=True) - 1).clamp(0, weights.shape[1] - 1)
     low, high = edges.gather(1, entry), edges.gather(1, entry + 1)

@@ -39,7 +39,7 @@ def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
 
 def pack_linears(model: nn.Module) -> dict[str, list[PackedLinear]]:
     """Replace the projections and the head. Returns the new layers by the name of the parameter that each needs."""
-    names = {parameter: name for name, parameter in model.named_parameters()}
+    names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
     packed: dict[str, list[PackedLinear]] = {}
     for path, module in list(model.named_modules()):
         # Other linear layers, such as routers, may have their weight read by their parent.

@@ -52,38 +52,44 @@ def _attention(
 AttentionInterface.register(ATTENTION, _attention)
 
 
-def enable_sharing(model: PreTrainedModel) -> bool:
-    """Switch the model to this module's attention, if each of its layers is full or sliding softmax attention."""
-    if not model.is_backend_compatible() or getattr(model.config, "attention_chunk_size", None):
-        return False
+def caches_only_keys(model: PreTrainedModel) -> bool:
+    """Whether its cache is keys and values, with no recurrent or compressed state."""
     layers = DynamicCache(config=model.config).layers
-    if any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers):
-        return False
-    seen = []
+    return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
+
+
+def enable_sharing(model: PreTrainedModel) -> int | None:
+    """Switch the model to this module's attention, if each of its layers is full or sliding softmax attention.
+
+    Returns the bytes of cache that a token then takes, or None if the model is left as it was.
+    """
+    chunked = getattr(model.config, "attention_chunk_size", None)
+    if chunked or not model.is_backend_compatible() or not caches_only_keys(model):
+        return None
+    calls = []
 
     def record(call: Call) -> Tensor:
-        seen.append((call.layer, call.window, call.supported))
+        calls.append(call)
         return call.query.new_zeros(1, 1, call.query.shape[1], call.value.shape[-1])
 
+    # A trial pass shows what the layers really ask for. Its numbers do not matter, so it needs no weights.
     original = model.config._attn_implementation
     model.set_attn_implementation(ATTENTION)
     with torch.no_grad():
         model(torch.zeros(1, 1, dtype=torch.long, device=model.device), use_cache=False, l2t_attend=record)
-    if seen and seen == [(i, getattr(layer, "sliding_window", None), True) for i, layer in enumerate(layers)]:
-        return True
+    windows = [getattr(layer, "sliding_window", None) for layer in DynamicCache(config=model.config).layers]
+    asked = [(call.layer, call.window) for call in calls]
+    if calls and all(call.supported for call in calls) and asked == list(enumerate(windows)):
+        return sum(tensor.nbytes for call in calls for tensor in _new_cache(call, 1, 1))
     model.set_attn_implementation(original)
-    return False
-
-
-def key_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
-    """Scores need float32, and only CUDA multiplies narrower matrices into that."""
-    return dtype if device.type == "cuda" else torch.float32
+    return None
 
 
 def _new_cache(call: Call, rows: int, tokens: int) -> list[Tensor]:
     """Keys and values, [rows, H, tokens, D]. The keys lie transposed, since `bmm` would copy a slice of them if not."""
     _, heads, _, size = call.key.shape
-    keys = call.key.new_zeros(rows, heads, size, tokens, dtype=key_dtype(call.key.device, call.key.dtype))
+    # Scores need float32, and only CUDA multiplies narrower matrices into that.
+    keys = call.key.new_zeros(rows, heads, size, tokens, dtype=call.key.dtype if call.key.is_cuda else torch.float32)
     return [keys.mT, call.value.new_zeros(rows, heads, tokens, call.value.shape[-1])]
 
 
@@ -98,6 +104,8 @@ class Span:
 
 
 class SharedDecoder:
+    """The `Decoder` of a model that `enable_sharing` has accepted."""
+
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
         self.device = model.device
@@ -105,7 +113,9 @@ class SharedDecoder:
         self.row_cache: dict[int, list[Tensor]] = {}  # the same, [B, H, T or more, D]
         self.lengths: list[int] = []  # [G]
         self.owners: list[int] = []  # [B] each row's prompt
-        self.steps = 0
+        self.steps = 0  # T
+        self.masks: dict[int | None, Tensor] = {}  # by window, for one step
+        self.indices: dict[int, tuple[Tensor, Tensor]] = {}  # by H, until a row leaves
 
     def prefill(self, prompts: list[list[int]], check: Callable[[], None]) -> Tensor:
         self.lengths = [len(prompt) for prompt in prompts]
@@ -130,7 +140,7 @@ class SharedDecoder:
             self._keep(rows)
         positions = self._tensor([self.lengths[owner] + self.steps for owner in self.owners])
         self.steps += 1
-        self.masks: dict[int | None, Tensor] = {}
+        self.masks.clear()
         output = self.model(
             tokens[:, None], position_ids=positions[:, None], use_cache=False, l2t_attend=self._attend_rows
         )
@@ -155,8 +165,8 @@ class SharedDecoder:
             members[owner].append(row)
         width = max(seats) + 1
         self.grid = self._tensor([group + [0] * (width - len(group)) for group in members])  # [G, S] rows
-        self.seats = self._tensor(seats)
-        self.indices: dict[int, tuple[Tensor, Tensor]] = {}
+        self.seats = self._tensor(seats)  # [B] each row's place along S
+        self.indices.clear()
 
     def _move(self, cache: dict[int, list[Tensor]], kept: list[int]) -> None:
         moves = [(target, source) for target, source in enumerate(kept) if target != source]
@@ -173,7 +183,7 @@ class SharedDecoder:
             self.prompt_cache[call.layer] = _new_cache(call, len(self.lengths), max(self.lengths))
         cache = self.prompt_cache[call.layer]
         sizes = [span.stop - span.start for span in spans]
-        outputs = []
+        outputs: list[Tensor] = []
         parts = (tensor.split(sizes, 2) for tensor in (call.query, call.key, call.value))
         for span, query, *news in zip(spans, *parts, strict=True):
             for stored, new in zip(cache, news, strict=True):
@@ -255,8 +265,11 @@ def _attend_causally(query: Tensor, key: Tensor, value: Tensor, scale: float, wi
         mask = part.new_full((stop - start, stop - first), -torch.inf).triu_(start - first + 1)
         if window:
             mask += torch.full_like(mask, -torch.inf).tril_(start - first - window)
-        keys, values = key[:, :, first:stop], value[:, :, first:stop]
-        yield scaled_dot_product_attention(part, keys, values, mask, scale=scale, enable_gqa=True).transpose(1, 2)
+        # The query heads that share a key head pass as more queries, which every kernel supports.
+        folded = part.reshape(1, key.shape[1], -1, part.shape[3])
+        mask = mask.repeat(part.shape[1] // key.shape[1], 1)
+        output = scaled_dot_product_attention(folded, key[:, :, first:stop], value[:, :, first:stop], mask, scale=scale)
+        yield output.reshape(*part.shape[:3], -1).transpose(1, 2)
 
 
 def _passes(prompts: list[list[int]]) -> Iterator[list[Span]]:

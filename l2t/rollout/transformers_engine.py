@@ -6,26 +6,32 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, PreTrainedModel
 from transformers.initialization import no_init_weights
 
 from l2t.rollout.decoding import MAX_ROWS, Scheduler
 from l2t.rollout.packed_linear import can_pack, pack_linears
 from l2t.rollout.sampler import Completion, EngineSettings, Request
-from l2t.rollout.shared_decoder import SharedDecoder, enable_sharing, key_dtype
+from l2t.rollout.shared_decoder import SharedDecoder, caches_only_keys, enable_sharing
 
 MIN_CACHE_BYTES = 2**30
+# Not cuDNN's, which builds a plan for every new length.
+ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class TransformersSampler:
+    """A `Sampler` that shares prompts where the architecture allows it, and otherwise uses the model's own cache."""
+
     name = "transformers"
 
     def __init__(self, settings: EngineSettings) -> None:
         self.settings = settings
         self.model = _empty_model(settings)
         self.names = {name for name, _ in self.model.named_parameters()}
-        self.shares_prompts = enable_sharing(self.model)
-        self.cache_tokens = _cache_tokens(self.model, settings)
+        token_bytes = enable_sharing(self.model)
+        self.shares_prompts = token_bytes is not None
+        self.cache_tokens = _cache_bytes(self.model, settings) // (token_bytes or _estimate_token_bytes(self.model))
         packs = self.shares_prompts and can_pack(settings.device, settings.dtype)
         self.packed = pack_linears(self.model) if packs else {}
         self.awake = False
@@ -58,7 +64,8 @@ class TransformersSampler:
             max_length=self.settings.max_length,
             stop_tokens=self.settings.stop_tokens,
         )
-        return scheduler.sample(requests, should_stop)
+        with sdpa_kernel(ATTENTION_KERNELS):
+            return scheduler.sample(requests, should_stop)
 
     def sleep(self) -> None:
         if self.settings.device.type == "cuda":
@@ -86,7 +93,9 @@ class PlainDecoder:
 
     def prefill(self, prompts: list[list[int]], check: Callable[[], None]) -> Tensor:
         check()
-        return self._forward(torch.tensor(prompts, device=self.model.device), cache=None)
+        # A model's own cache obeys a `sliding_window` in its config even where its layers do not; this one keeps all.
+        cache = DynamicCache() if caches_only_keys(self.model) else None
+        return self._forward(torch.tensor(prompts, device=self.model.device), cache)
 
     def step(self, rows: list[int], tokens: Tensor) -> Tensor:
         if rows != list(range(self.rows)):
@@ -117,15 +126,16 @@ def _empty_model(settings: EngineSettings) -> PreTrainedModel:
     return model.to(settings.device).eval().requires_grad_(False)
 
 
-def _cache_tokens(model: PreTrainedModel, settings: EngineSettings) -> int:
+def _cache_bytes(model: PreTrainedModel, settings: EngineSettings) -> int:
     """The cache's budget. It ignores how much memory is free, since the batches decide the results' last bits."""
     budget = weights = sum(parameter.nbytes for parameter in model.parameters())
     if settings.device.type == "cuda":
         total = torch.cuda.get_device_properties(settings.device).total_memory
         budget = int(total * settings.gpu_memory_fraction) - weights
+    return max(budget, MIN_CACHE_BYTES)
+
+
+def _estimate_token_bytes(model: PreTrainedModel) -> int:
+    """A key and a value as wide as the model, in every layer. Most architectures need less."""
     config = model.config.get_text_config()
-    heads = getattr(config, "num_attention_heads", 1)
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    numbers = config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * head_size
-    pair_bytes = key_dtype(settings.device, settings.dtype).itemsize + settings.dtype.itemsize
-    return max(budget, MIN_CACHE_BYTES) // (numbers * pair_bytes)
+    return 2 * config.num_hidden_layers * config.hidden_size * model.dtype.itemsize
