@@ -31,5 +31,10 @@ METHODS: dict[str, type[Section]] = {
 FIELDS: dict[Key, FieldInfo] = dict(walk(Recipe))
 
 
+def meaning(key: Key) -> str:
+    """The key's description. A field that only changes its base's default has none of its own."""
+    return next((field.description for known, field in walk(Recipe) if known == key and field.description), "")
+
+
 def methods_with(key: Key) -> list[str]:
     return [name for name, section in METHODS.items() if key in dict(walk(section, ("method",)))]

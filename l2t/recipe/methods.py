@@ -131,7 +131,7 @@ class CustomConfig(PolicyGradientConfig):
     """A subclass of `l2t.methods.Method`, as `my_method.py:MyMethod`."""
     teacher: TeacherConfig | None = None
     """The teacher, if the method uses one."""
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = Field({})
     """Keyword arguments for the class."""
 
 

@@ -2,13 +2,14 @@
 
 import difflib
 import json
+import re
 from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from l2t.errors import UserError
-from l2t.recipe.keys import FIELDS, METHODS, methods_with, sections_in
+from l2t.recipe.keys import FIELDS, METHODS, meaning, methods_with, sections_in
 from l2t.recipe.layers import Key, Layer, shorten
 from l2t.recipe.schema import Recipe
 
@@ -60,7 +61,11 @@ def _refuse_flags_as_numbers(given: Any, parsed: Any, key: Key, settings: Layer)
 def _report(errors: list[ErrorDetails], settings: Layer) -> str:
     # A misspelled key makes the right one missing, so that is worth saying only when nothing else is wrong.
     errors = [error for error in errors if error["type"] != "missing"] or errors
-    by_key = {_key(error): error for error in errors}
+    by_key: dict[Key, ErrorDetails] = {}
+    for error in errors:
+        # Each member of a union reports on the value. The one that got furthest into it is the one that was meant.
+        if (key := _key(error)) not in by_key or len(error["loc"]) > len(by_key[key]["loc"]):
+            by_key[key] = error
     shown = list(by_key.items())[:_MAX_SHOWN]
     lines = [f"{_place(key, settings)}: {_explain(key, error, settings)}" for key, error in shown]
     if len(by_key) > len(shown):
@@ -91,9 +96,11 @@ def _explain(key: Key, error: ErrorDetails, settings: Layer) -> str:
     match error["type"]:
         case "extra_forbidden":
             return _unknown(key, value, settings)
-        case "missing" if len(error["loc"]) and isinstance(error["loc"][-1], str):
+        case "missing" if isinstance(error["loc"][-1], str):
             key = ("data", "train") if key == ("data",) else key
-            return f"`{'.'.join(key)}` is missing. {FIELDS[key].description}"
+            return f"`{'.'.join(key)}` is missing. {meaning(key)}"
+        case "missing" | "tuple_type" | "too_long":
+            return f"`{dotted}` should be a list like {_show(FIELDS[key].default)}, not {_show(value)}."
         case "union_tag_invalid":
             return f"`{dotted}` should be one of {', '.join(METHODS)}, not {_show(value['name'])}."
         case "value_error":
@@ -106,13 +113,12 @@ def _explain(key: Key, error: ErrorDetails, settings: Layer) -> str:
             return f"`{dotted}` should contain {placeholder}, which marks where that text goes."
         case "string_pattern_mismatch":
             return f"`{dotted}` should name an object in a Python file, as file.py:name, not {_show(value)}."
-        case "string_type" | "path_type" if value is not None:
+        case "string_type" | "path_type" if value is None:
+            return f"`{dotted}` is empty. Give it a value, or remove it."
+        case "string_type" | "path_type":
             return f"`{dotted}` should be text, not {_show(value)}. Put it in quotes."
-        case "list_type" if key[0] == "data":
-            return f"`{dotted}` should be text or a list of texts, not {_show(value)}."
-    demand = error["msg"].partition(" should ")[2].partition(", ")[0] if error["type"] != "literal_error" else ""
-    demand = demand or error["msg"].partition(" should ")[2] or "be valid"
-    return f"`{dotted}` should {demand}, not {_show(value)}. {FIELDS[key].description}"
+    demand = re.sub(r"^\w+ should |, (unable|got|not) .*| after validation", "", error["msg"])
+    return f"`{dotted}` should {demand}, not {_show(value)}. {meaning(key)}"
 
 
 def _unknown(key: Key, value: Any, settings: Layer) -> str:

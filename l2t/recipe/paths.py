@@ -16,8 +16,7 @@ SHIPPED = _PACKAGED if _PACKAGED.is_dir() else _PACKAGED.parents[2] / "recipes"
 PLUGIN_KEYS = ("reward.function", "method.file")
 
 _NOT_A_FILE = re.compile(r"builtin:|hf:|\w+://")
-_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(:[^/@]+)?(@[^/]+)?")
-_DATA_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".gz", ".txt"}
+_HUB_NAME = re.compile(r"(?P<owner>\w[\w-]*)/[\w-]+([:@].+)?")
 
 
 def shipped_recipes() -> dict[str, Path]:
@@ -89,8 +88,8 @@ def _model(text: str, folder: Path) -> str:
 def _data(text: str, folder: Path) -> str:
     if _NOT_A_FILE.match(text):
         return text
-    on_hub = _HUB_NAME.fullmatch(text) and Path(text).suffix.lower() not in _DATA_SUFFIXES
-    return text if on_hub and not (folder / text).exists() else _absolute(text, folder)
+    on_hub = _HUB_NAME.fullmatch(text)
+    return text if on_hub and not (folder / on_hub["owner"]).exists() else _absolute(text, folder)
 
 
 def _plugin(text: str, folder: Path) -> str:

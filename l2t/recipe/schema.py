@@ -29,7 +29,7 @@ class ModelConfig(Section):
     """A name on the Hugging Face hub, or a folder."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """The compute precision; `auto` is bfloat16 where the device computes it natively. Master weights are float32."""
-    chat_template_options: dict[str, Any] = {}
+    chat_template_options: dict[str, Any] = Field({})
     """Passed to the chat template for every prompt, such as `{enable_thinking: false}`."""
     lora: LoraConfig | None = None
     """Train an adapter instead of every weight."""

@@ -1,0 +1,52 @@
+import os
+import shlex
+from typing import Annotated
+
+import typer
+
+from l2t.cli.shared import Devices
+from l2t.errors import RunError, UserError
+
+
+def sweep(
+    arguments: Annotated[
+        list[str],
+        typer.Argument(metavar="RECIPE... [KEY=A,B]...", help="Recipes, and settings with their lists of values."),
+    ],
+    devices: Devices = 1,
+    jobs: Annotated[
+        int | None, typer.Option(min=1, help="Runs at a time. By default, as many as the GPUs hold, or one on a CPU.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and list the runs, and train nothing.")] = False,
+) -> None:
+    """Train every combination of recipes and values. Run it again to continue."""
+    from contextlib import nullcontext
+
+    from l2t.runs.sweep import check_inputs, combinations, find_runs
+    from l2t.runs.sweep_jobs import plan_slots, sweep_lock, train_all, visible_gpus
+
+    files = [argument for argument in arguments if "=" not in argument or os.path.isfile(argument)]  # noqa: PTH113
+    if not files:
+        raise UserError("name a recipe, as in: l2t sweep tooluse_rlsd method.name=grpo,rlsd seed=0,1,2")
+    recipes = combinations(files, [argument for argument in arguments if argument not in files])
+    check_inputs(recipes)
+    root = recipes[0].output_dir.parent
+    with nullcontext() if dry_run else sweep_lock(root):
+        runs = find_runs(recipes)
+        left = [run for run in runs if not run.finished()]
+        print(f"{root}: {len(runs) - len(left)} of {len(runs)} runs are finished.")
+        for run in left:
+            print(f"  to {'resume' if run.saved else 'train'}: {run.folder.name}", flush=True)
+        if dry_run:
+            return
+        outcome = train_all(left, plan_slots(visible_gpus(), devices, jobs, len(left)) if left else [], devices)
+    if outcome.stopped_by:
+        print("The sweep is stopped. The same command continues it.")
+        raise typer.Exit(128 + outcome.stopped_by)
+    if outcome.failed:
+        error = UserError if set(outcome.failed.values()) == {UserError.exit_status} else RunError
+        raise error(
+            f"{len(outcome.failed)} of {len(runs)} runs failed: {', '.join(outcome.failed)}. "
+            f"Their output is in {root / 'logs'}, and the same command tries them again."
+        )
+    print(f"Every run is finished. Next: l2t compare {shlex.quote(str(root))}")

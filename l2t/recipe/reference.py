@@ -1,0 +1,116 @@
+"""The JSON Schema for editors and the reference page, both generated from the models."""
+
+import json
+from typing import Any
+
+from l2t.recipe.base import Section
+from l2t.recipe.keys import METHODS, meaning, sections_in
+from l2t.recipe.layers import Key
+from l2t.recipe.schema import Recipe
+
+_EXTENDS = {
+    "anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}, {"type": "null"}],
+    "default": None,
+    "description": "A recipe file, a shipped recipe or a list of these, whose settings apply first.",
+}
+_INTRODUCTION = """\
+# Recipe reference
+
+Every setting, with its default and its bounds. [Recipes](recipes.md) explains files, `extends` and overrides.
+`l2t schema --markdown` generates this page from the code.
+"""
+_TYPES = {"boolean": "true or false", "object": "mapping", "string": "text"}
+_BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
+
+
+def json_schema() -> str:
+    """Describes one file. That may inherit any setting, the method's name too, so nothing is required."""
+    schema = Recipe.model_json_schema()
+    for definition in [schema, *schema["$defs"].values()]:
+        definition.pop("required", None)
+        for field in definition["properties"].values():
+            field.pop("title", None)
+            if "$ref" in field:
+                field.pop("default", None)  # the section's own fields have them
+    schema["properties"] = {"extends": _EXTENDS} | schema["properties"]
+    schema["properties"]["method"] = {"anyOf": schema["properties"]["method"]["oneOf"]}
+    draft = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return json.dumps(draft | schema | {"title": "l2t recipe"}, indent=2, ensure_ascii=False) + "\n"
+
+
+def reference_page() -> str:
+    schema = Recipe.model_json_schema()
+    rows = _settings(Recipe, (), schema)
+    extends = ["`extends`", _values(_EXTENDS), _default(_EXTENDS), str(_EXTENDS["description"])]
+    header = ["Key", "Values", "Default", "Meaning"]
+    blocks = [_INTRODUCTION, _table(header, [extends, *(_row(key, rows[key]) for key in rows if len(key) == 1)])]
+    for name, field in Recipe.model_fields.items():
+        if name == "method":
+            blocks += ["## `method`\n", *_method_tables(schema)]
+        elif sections := sections_in(field.annotation):
+            own = [_row(key, rows[key]) for key in rows if key[0] == name]
+            blocks += [f"## `{name}`\n", f"{sections[0].__doc__}\n", _table(header, own)]
+    return "\n".join(blocks)
+
+
+def _settings(section: type[Section], prefix: Key, schema: dict[str, Any]) -> dict[Key, dict[str, Any]]:
+    """The schema of each key that takes a value. A section that can be turned off is one too."""
+    properties = schema["$defs"].get(section.__name__, schema)["properties"]
+    settings = {}
+    for name, field in section.model_fields.items():
+        children = sections_in(field.annotation)
+        if not children or field.default is None:
+            settings[*prefix, name] = properties[name]
+        if len(children) == 1:
+            settings |= _settings(children[0], (*prefix, name), schema)
+    return settings
+
+
+def _method_tables(schema: dict[str, Any]) -> list[str]:
+    methods = {name: _settings(section, ("method",), schema) for name, section in METHODS.items()}
+    keys = dict.fromkeys(key for settings in methods.values() for key in settings if key != ("method", "name"))
+    rows = []
+    for key in keys:
+        fields = {name: settings[key] for name, settings in methods.items() if key in settings}
+        users: dict[str, list[str]] = {}
+        for name, field in fields.items():
+            users.setdefault(_default(field), []).append(name)
+        row = _row(key, next(iter(fields.values())))
+        if len(users) > 1:
+            row[2] = "; ".join(f"{default} ({', '.join(names)})" for default, names in users.items())
+        rows.append([*row, "all" if len(fields) == len(methods) else ", ".join(fields)])
+    return [
+        f"`method.name` is `{Recipe.model_fields['method'].default.name}` by default. "
+        "Changing it starts from the new method's defaults.\n",
+        _table(["`method.name`", "Method"], [[f"`{name}`", str(section.__doc__)] for name, section in METHODS.items()]),
+        _table(["Key", "Values", "Default", "Meaning", "Methods"], rows),
+    ]
+
+
+def _row(key: Key, field: dict[str, Any]) -> list[str]:
+    default = "" if key == ("output_dir",) else _default(field)  # the loader has one for it
+    return [f"`{'.'.join(key)}`", _values(field), default, meaning(key)]
+
+
+def _values(field: dict[str, Any]) -> str:
+    if "anyOf" in field:
+        return " or ".join(map(_values, field["anyOf"]))
+    if "enum" in field:
+        return ", ".join(f"`{value}`" for value in field["enum"])
+    kind = field.get("type", "object")
+    if kind == "array":
+        return f"list of {_values(field['items'])}" if "items" in field else f"list of {field['maxItems']}"
+    bounds = [f"{sign} {field[name]:g}" for name, sign in _BOUNDS.items() if name in field]
+    return f"{_TYPES.get(kind, kind)} {', '.join(bounds)}".strip()
+
+
+def _default(field: dict[str, Any]) -> str:
+    if "default" not in field:
+        return "required"
+    value = field["default"]
+    return f"`{value if isinstance(value, str) and value.isprintable() else json.dumps(value)}`"
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |\n" for line in lines)

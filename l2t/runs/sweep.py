@@ -1,0 +1,191 @@
+"""Plans a sweep: its combinations, the folder of each, and what is left to do there."""
+
+import contextlib
+import hashlib
+import io
+import itertools
+import json
+import math
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from l2t.errors import UserError
+from l2t.metrics.history import STEP, read_metrics
+from l2t.notes import note
+from l2t.recipe.layers import read_override
+from l2t.recipe.load import flatten, load_recipe, plugin_files
+from l2t.recipe.schema import Recipe
+
+MAX_RUNS = 1000
+
+# A run continues under new values of these, such as after it ran out of memory. Any other change makes another run.
+ADJUSTABLE = (
+    "checkpoint.",
+    "logging.",
+    "reward.workers",
+    "rollout.gpu_memory_fraction",
+    "train.gradient_checkpointing",
+    "train.max_tokens_per_pass",
+    "train.offload_optimizer",
+    "train.steps",
+)
+_TOKEN = re.compile(r"""(?<!\w)(?:"(?:\\.|[^"\\])*"|'[^']*')|[][{},]""")
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    recipe: Recipe
+    saved: Recipe | None = None  # the recipe in its folder, once it has started
+
+    @property
+    def folder(self) -> Path:
+        return self.recipe.output_dir
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        """The settings that the saved recipe lacks or holds with other values."""
+        new, old = _settings(self.recipe), _settings(self.saved or self.recipe)
+        return {key: new.get(key) for key in old | new if new.get(key) != old.get(key)}
+
+    def step(self) -> int:
+        records = read_metrics(self.folder)
+        return int(records[-1][STEP]) if records else 0
+
+    def finished(self) -> bool:
+        steps = self.recipe.train.steps
+        if self.step() != steps:
+            return False
+        latest = self.folder / "latest_checkpointed_iteration.txt"
+        saves = (self.saved or self.recipe).checkpoint.every > 0
+        return not saves or (latest.is_file() and latest.read_text().strip() == str(steps))
+
+
+def split_values(text: str) -> list[str]:
+    """Splits at the commas that are outside brackets and quotes."""
+    depth, cuts = 0, [-1]
+    for token in _TOKEN.finditer(text):
+        depth += (token[0] in ("[", "{")) - (token[0] in ("]", "}"))
+        if token[0] == "," and depth <= 0:
+            cuts.append(token.start())
+    return [text[start + 1 : end].strip() for start, end in itertools.pairwise([*cuts, len(text)])]
+
+
+def combinations(files: Sequence[str], settings: Sequence[str]) -> list[Recipe]:
+    """Each distinct recipe, with a folder of its own in the sweep's. All of one seed come before the next seed."""
+    axes = _axes(settings)
+    if (count := len(files) * math.prod(map(len, axes.values()))) > MAX_RUNS:
+        raise UserError(f"this sweep has {count:,} runs, and the limit is {MAX_RUNS:,}. List fewer values.")
+    seeds = [{"seed": seed} for seed in axes.pop("seed", [])] or [{}]
+    varied = [key for key, values in axes.items() if len(values) > 1]
+    recipes: dict[str, Recipe] = {}
+    root = None
+    with contextlib.redirect_stderr(io.StringIO()) as notes:
+        for seed, file, *values in itertools.product(seeds, files, *axes.values()):
+            chosen = dict(zip(axes, values, strict=True))
+            recipe = _load(file, chosen | seed, [*varied, *seed])
+            root = root or recipe.output_dir
+            labels = [_label(key, chosen[key], varied) for key in varied]
+            name = "_".join([*_file_label(file, files), *labels, f"seed-{recipe.seed}"])
+            logging = recipe.logging.model_copy(update={"group": recipe.logging.group or root.resolve().name})
+            recipe = recipe.model_copy(update={"output_dir": root / _safe(name, 200), "logging": logging})
+            recipes.setdefault(_identity(recipe), recipe)
+    for line in dict.fromkeys(notes.getvalue().splitlines()):
+        note(line)
+    return list(recipes.values())
+
+
+def find_runs(recipes: Sequence[Recipe]) -> list[Run]:
+    """Gives each recipe the run that has its settings, whatever an earlier sweep named it, or else its own folder."""
+    root = recipes[0].output_dir.parent
+    if (root / "recipe.yaml").exists():
+        raise UserError(f"{root} holds a single run. Give the sweep a folder of its own with output_dir=FOLDER.")
+    saved = {file.parent: load_recipe(file) for file in sorted(root.glob("*/recipe.yaml"))}
+    folders = {_identity(recipe): folder for folder, recipe in saved.items()}
+    runs = []
+    for recipe in recipes:
+        folder = folders.get(_identity(recipe), recipe.output_dir)
+        runs.append(Run(recipe.model_copy(update={"output_dir": folder}), saved.get(folder)))
+    for run in runs:
+        _check_continues(run, shared=sum(other.folder == run.folder for other in runs) > 1)
+    return runs
+
+
+def check_inputs(recipes: Sequence[Recipe]) -> None:
+    """Reads the data and looks for the files of every run, so that the last does not fail hours from now."""
+    from l2t.data.load import load_tasks
+
+    for recipe in recipes:
+        for path in map(Path, [recipe.model.path, *plugin_files(recipe)]):
+            if path.is_absolute() and not path.exists():
+                raise UserError(f"{recipe.output_dir.name}: {path} does not exist. Check the path.")
+    for recipe in {(repr(recipe.data), recipe.reward.function): recipe for recipe in recipes}.values():
+        load_tasks(recipe.data, "train", needs_answer=not recipe.reward.function)
+        load_tasks(recipe.data, "val", needs_answer=not recipe.reward.function)
+
+
+def _axes(settings: Sequence[str]) -> dict[str, list[str]]:
+    axes = {}
+    for setting in settings:
+        key, _, text = setting.partition("=")
+        axes[key] = split_values(text)
+        if not all(axes[key]):
+            raise UserError(f"`{setting}` has an empty value. List values with no spaces, as in seed=0,1,2.")
+        for value in axes[key]:
+            read_override(f"{key}={value}")
+    if len(axes.get("output_dir", [])) > 1:
+        raise UserError("a sweep has one output_dir, and its runs go in folders under it.")
+    return axes
+
+
+def _load(file: str, chosen: dict[str, str], varied: list[str]) -> Recipe:
+    try:
+        return load_recipe(file, [f"{key}={value}" for key, value in chosen.items()], folder_suffix="-sweep")
+    except UserError as error:
+        combination = shlex.join([file, *(f"{key}={chosen[key]}" for key in varied)])
+        raise UserError(f"{error}\nThat is in the combination {combination}. No run was started.") from None
+
+
+def _file_label(file: str, files: Sequence[str]) -> list[str]:
+    stems = [Path(other).stem for other in files]
+    return [] if len(files) == 1 else [_safe(Path(file).stem if len(set(stems)) == len(stems) else file)]
+
+
+def _label(key: str, value: str, varied: list[str]) -> str:
+    """Such as `lr-1e-6`. It has no `=`, so that no command takes the folder for a setting."""
+    if key == "method.name":
+        return _safe(value)
+    last = key.rpartition(".")[2]
+    unique = sum(other.rpartition(".")[2] == last for other in varied) == 1
+    return f"{last if unique else key}-{_safe(value)}"
+
+
+def _safe(text: str, limit: int = 40) -> str:
+    """Part of a folder's name. A hash keeps texts apart that had to be changed for it."""
+    kept = re.sub(r"[^\w.+-]+", "-", text, flags=re.ASCII)[-limit:].strip("-.")
+    return text if kept == text else f"{kept}-{hashlib.sha256(ascii(text).encode()).hexdigest()[:6]}".lstrip("-")
+
+
+def _settings(recipe: Recipe) -> dict[str, Any]:
+    """Without those that change when the sweep's folder is moved."""
+    return {key: value for key, value in flatten(recipe).items() if key not in ("output_dir", "logging.group")}
+
+
+def _identity(recipe: Recipe) -> str:
+    return json.dumps(_settings(recipe), sort_keys=True)
+
+
+def _check_continues(run: Run, shared: bool) -> None:
+    fixed = [key for key in run.changes if shared or not key.startswith(ADJUSTABLE)]
+    if "train.steps" in run.changes and run.step() > run.recipe.train.steps:
+        fixed.append("train.steps")
+    if fixed and run.saved:
+        old, key = flatten(run.saved), fixed[0]
+        raise UserError(
+            f"{run.folder} holds a run with {key}={json.dumps(old.get(key))}, and this sweep asks for "
+            f"{json.dumps(run.changes[key])}. List both values, start another sweep with output_dir=FOLDER, "
+            "or delete that run."
+        )

@@ -1,0 +1,164 @@
+"""Trains a sweep's runs in child processes, as many at a time as there are devices for."""
+
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+
+from l2t.errors import RunError, UserError
+from l2t.metrics.terminal import inert
+from l2t.processes import L2T, Child, thread_share
+from l2t.recipe.load import dump_recipe
+from l2t.runs.sweep import Run
+
+Slot = dict[str, str]
+"""The environment variables that give a run its share of the machine."""
+
+_PROGRESS_EVERY_S = 60
+
+
+def visible_gpus() -> list[str]:
+    """Asks torch in another process, so that the sweep does not hold its memory for days."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed == "":
+        return []
+    probe = "import torch; print(torch.cuda.device_count())"
+    result = subprocess.run([sys.executable, "-P", "-c", probe], capture_output=True, text=True)
+    if result.returncode:
+        raise RunError(f"torch cannot count the GPUs:\n{result.stderr.strip()}")
+    count = int(result.stdout.split()[-1])
+    return listed.split(",")[:count] if listed else [str(index) for index in range(count)]
+
+
+def plan_slots(gpus: Sequence[str], devices: int, jobs: int | None, runs: int) -> list[Slot]:
+    """One slot for each run that trains at the same time. A run has `devices` ranks."""
+    if gpus and devices * (jobs or 1) > len(gpus):
+        raise UserError(
+            f"--jobs {jobs or 1} with --devices {devices} needs {devices * (jobs or 1)} GPUs, "
+            f"and this machine shows {len(gpus)}. Lower one of them."
+        )
+    count = min(runs, jobs or len(gpus) // devices or 1)
+    slots: list[Slot] = [{} for _ in range(count)]
+    for index, slot in enumerate(slots):
+        if gpus:
+            slot["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[index * devices : (index + 1) * devices])
+        if count > 1:
+            slot |= thread_share(count * devices)
+    return slots
+
+
+@contextmanager
+def sweep_lock(root: Path) -> Iterator[None]:
+    with ExitStack() as stack:
+        try:
+            (root / "logs").mkdir(parents=True, exist_ok=True)
+            stack.enter_context(filelock.FileLock(root / "logs" / "sweep.lock", timeout=0))
+        except filelock.Timeout:
+            raise UserError(f"another sweep is running in {root}. Wait for it, or set another output_dir.") from None
+        except OSError as error:
+            raise UserError(f"cannot write to {root}: {error.strerror}. Set another output_dir.") from error
+        yield
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    failed: dict[str, int]  # exit statuses by the name of the run
+    stopped_by: int | None  # a signal
+
+
+def train_all(runs: Sequence[Run], slots: Sequence[Slot], devices: int) -> Outcome:
+    """The first Ctrl-C or SIGTERM lets the runs save and stop, and a second kills them."""
+    waiting, free = deque(runs), deque(slots)
+    active: dict[Child, tuple[Run, Slot]] = {}
+    failed: dict[str, int] = {}
+    reported = time.monotonic()
+    with _forwarded_signals(active) as signals:
+        while (active or (waiting and not signals)) and len(signals) < 2:
+            if waiting and free and not signals:
+                run, slot = waiting.popleft(), free.popleft()
+                active[_start(run, slot, devices)] = run, slot
+                continue
+            time.sleep(0.1)
+            for child in [child for child in active if child.process.poll() is not None]:
+                child.kill()
+                run, slot = active.pop(child)
+                free.append(slot)
+                if not _report(run, child.process.returncode, stopping=bool(signals)):
+                    failed[run.folder.name] = child.process.returncode
+            if time.monotonic() - reported > _PROGRESS_EVERY_S:
+                reported = time.monotonic()
+                for run, _ in active.values():
+                    _say(run, f"step {run.step()} of {run.recipe.train.steps}; {len(waiting)} more runs wait")
+    return Outcome(failed, signals[0] if signals else None)
+
+
+@contextmanager
+def _forwarded_signals(active: dict[Child, tuple[Run, Slot]]) -> Iterator[list[int]]:
+    """Yields the signals received so far. Kills the children that are left at the end."""
+    signals: list[int] = []
+
+    def forward(number: int, _: object) -> None:
+        if not signals:
+            os.write(2, b"Stopping once the runs have saved. Press Ctrl-C again to kill them.\n")
+            for child in active:
+                child.process.terminate()
+        signals.append(number)
+
+    before = {number: signal.signal(number, forward) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield signals
+    finally:
+        for child in active:
+            child.kill()
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _log(run: Run) -> Path:
+    return run.folder.parent / "logs" / f"{run.folder.name}.log"
+
+
+def _start(run: Run, slot: Slot, devices: int) -> Child:
+    try:
+        if run.saved:
+            changes = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in run.changes.items()]
+            arguments = ["resume", str(run.folder.absolute()), *changes]
+        else:  # from a copy, so that editing the recipe does not change a sweep under way
+            file = _log(run).with_suffix(".yaml")
+            file.write_text(dump_recipe(run.recipe), encoding="utf-8")
+            arguments = ["train", str(file.absolute())]
+        command = [*L2T, *arguments, "--devices", str(devices)]
+        with _log(run).open("a") as output:
+            print(f"$ {shlex.join(command)}", file=output, flush=True)
+            child = Child(command, slot, output)
+    except OSError as error:
+        raise RunError(f"cannot start {run.folder}: {error}") from error
+    where = f" on GPU {slot['CUDA_VISIBLE_DEVICES']}" if "CUDA_VISIBLE_DEVICES" in slot else ""
+    _say(run, f"{'resumed' if run.saved else 'started'}{where}; its output is in {_log(run)}")
+    return child
+
+
+def _report(run: Run, status: int, stopping: bool) -> bool:
+    """Says how the run ended, and whether that was without a fault."""
+    if status == 0 or stopping:
+        _say(run, "finished" if status == 0 else "stopped")
+        return True
+    with _log(run).open(errors="replace") as log:
+        tail = "".join(f"    {line}" for line in deque(log, maxlen=8))
+    cause = f"exit status {status}" if status > 0 else f"signal {-status}"
+    _say(run, f"failed with {cause}. The end of {_log(run)}:\n{inert(tail).rstrip()}")
+    return False
+
+
+def _say(run: Run, text: str) -> None:
+    print(f"{time.strftime('%H:%M:%S')} {run.folder.name}: {text}", flush=True)

@@ -1,0 +1,1 @@
+extends: [parts/biology.yaml, parts/srpo.yaml]

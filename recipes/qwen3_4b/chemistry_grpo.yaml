@@ -1,0 +1,1 @@
+extends: [parts/chemistry.yaml, parts/grpo.yaml]

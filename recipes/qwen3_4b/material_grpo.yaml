@@ -1,0 +1,1 @@
+extends: [parts/material.yaml, parts/grpo.yaml]

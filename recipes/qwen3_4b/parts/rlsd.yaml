@@ -1,0 +1,3 @@
+extends: base.yaml
+method:
+  name: rlsd

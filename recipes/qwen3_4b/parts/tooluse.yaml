@@ -1,0 +1,4 @@
+# ToolAlpaca (Tang et al., 2023), as split by github.com/lasgroup/SDPO.
+data:
+  train: https://raw.githubusercontent.com/lasgroup/SDPO/0e6d5106abe69f578c63bf38a9394e22905c8773/datasets/tooluse/train.json
+  val: https://raw.githubusercontent.com/lasgroup/SDPO/0e6d5106abe69f578c63bf38a9394e22905c8773/datasets/tooluse/test.json

@@ -1,0 +1,1 @@
+extends: [parts/physics.yaml, parts/srpo.yaml]

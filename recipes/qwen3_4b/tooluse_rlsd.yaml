@@ -1,0 +1,1 @@
+extends: [parts/tooluse.yaml, parts/rlsd.yaml]
