@@ -1,0 +1,174 @@
+"""Sampling with vLLM inside the training process. What leans on vLLM's internals is in `vllm_compat`."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from l2t.errors import Stopped, UserError
+from l2t.rollout import vllm_compat
+from l2t.rollout.checkpoint_layout import CheckpointLayout
+from l2t.rollout.sampler import Completion, EngineSettings, Request
+from l2t.types import End
+
+
+class VllmSampler:
+    """One engine for each rank. With tensor parallelism, consecutive ranks hold a slice each and sample in step."""
+
+    name = "vllm"
+
+    def __init__(self, settings: EngineSettings) -> None:
+        if dist.get_world_size() % settings.tensor_parallel:
+            raise UserError(
+                f"rollout.tensor_parallel is {settings.tensor_parallel}, which does not divide the number of devices, "
+                f"{dist.get_world_size()}. Change it or --devices."
+            )
+        self.settings = settings
+        self.accelerator = torch.get_device_module(settings.device)
+        with vllm_compat.contained_start(settings.device):
+            self.engine = _start_engine(settings)
+            self.stream = self.accelerator.current_stream()  # vLLM makes its own, and expects to be called on it
+            self.layout = CheckpointLayout(settings.model_path, settings.trust_remote_code)
+        self.peers = vllm_compat.tensor_parallel_group()
+        self.sleep()
+
+    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
+        # vLLM holds the parts of a fused layer until it has them all, and ours last only until the next is asked for.
+        copies = ((name, tensor.detach().to(self.settings.device, copy=True)) for name, tensor in weights)
+        with self._turn():
+            self.engine.wake_up(["weights"])  # the cache's memory stays free for gathering the weights
+        with vllm_compat.repacking(self.engine), self.layout.converted(copies) as converted:
+            self.engine.collective_rpc("reload_weights", kwargs={"weights_iterator": converted})
+        with self._turn():
+            self.engine.wake_up()
+
+    def sample(self, requests: list[Request], should_stop: Callable[[], bool] = bool) -> list[list[Completion]]:
+        if self.engine.is_sleeping():
+            raise RuntimeError("The sampler has no weights: call load_weights first.")
+        by_rank = self._gather(requests)
+        with self._turn(), vllm_compat.uncompiled(self.settings.device):
+            drawn = iter(self._generate([request for theirs in by_rank for request in theirs], should_stop))
+        results = [[list(islice(drawn, request.samples)) for request in theirs] for theirs in by_rank]
+        return results[self.peers.rank()]
+
+    def sleep(self) -> None:
+        with self._turn():
+            self.engine.sleep(level=2)  # discards the weights and the cache; vLLM keeps the model's buffers
+
+    def close(self) -> None:
+        if self.engine is not None:
+            with self._turn():
+                vllm_compat.shut_down(self.engine)
+            self.engine = None
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Run vLLM quietly on its stream, never overlapping the trainer's work or advancing the global generator."""
+        self.accelerator.synchronize()
+        try:
+            with (
+                self.accelerator.stream(self.stream),
+                torch.random.fork_rng([]),
+                warnings.catch_warnings(action="ignore"),
+            ):
+                yield
+        finally:
+            self.accelerator.synchronize()
+
+    def _generate(self, requests: list[Request], should_stop: Callable[[], bool]) -> list[Completion]:
+        """Every sample of every request, in order."""
+        from vllm.inputs import tokens_input
+
+        # A prefix cached by an earlier call may come from older weights, and would change the rounding even if not.
+        self.engine.reset_prefix_cache(reset_running_requests=True)
+        draws = [(request, request.seed + i) for request in requests for i in range(request.samples)]
+        ids = [str(number) for number in range(len(draws))]
+        finished: dict[str, Completion] = {}
+        try:
+            for id_, (request, seed) in zip(ids, draws, strict=True):
+                self.engine.add_request(id_, tokens_input(request.prompt), self._sampling_params(request, seed))
+            while len(finished) < len(ids):
+                if self._any_peer(should_stop()):
+                    raise Stopped
+                finished |= {output.request_id: _completion(output.outputs[0]) for output in self.engine.step()}
+        finally:
+            self.engine.abort_request([id_ for id_ in ids if id_ not in finished])
+        return [finished[id_] for id_ in ids]
+
+    def _sampling_params(self, request: Request, seed: int) -> Any:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        low, high = vllm_compat.TEMPERATURES
+        if request.temperature and not low <= request.temperature <= high:
+            raise UserError(
+                f"vLLM cannot sample at a temperature of {request.temperature}. "
+                f"Choose one from {low} to {high}, or set rollout.engine=transformers."
+            )
+        return SamplingParams(
+            seed=seed,
+            max_tokens=request.max_new_tokens,
+            temperature=request.temperature,
+            top_p=request.top_p,
+            stop_token_ids=sorted(self.settings.stop_tokens),
+            ignore_eos=True,  # so that the ids above are the only ones
+            logprobs=0,  # of the sampled token alone
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+
+    def _gather(self, requests: list[Request]) -> list[list[Request]]:
+        """The requests of each rank that shares this model, since all of them must run the same batches."""
+        by_rank = [requests] * self.peers.size()
+        if self.peers.size() > 1:
+            dist.all_gather_object(by_rank, requests, group=self.peers)
+        return by_rank
+
+    def _any_peer(self, flag: bool) -> bool:
+        """A rank that left the loop alone would leave its peers waiting in the next layer."""
+        if self.peers.size() == 1:
+            return flag
+        votes = torch.tensor(int(flag))
+        dist.all_reduce(votes, group=self.peers)
+        return bool(votes)
+
+
+def _start_engine(settings: EngineSettings) -> Any:
+    from vllm import EngineArgs, LLMEngine
+    from vllm.platforms import current_platform
+
+    if current_platform.device_type != settings.device.type:
+        raise UserError(f"The installed vLLM cannot run on {settings.device.type}. Set rollout.engine=transformers.")
+    arguments = EngineArgs(
+        model=settings.model_path,
+        trust_remote_code=settings.trust_remote_code,
+        dtype=settings.dtype,
+        max_model_len=settings.max_length,
+        tensor_parallel_size=settings.tensor_parallel,
+        distributed_executor_backend="external_launcher",  # joins the trainer's process group, and starts no process
+        load_format="dummy",  # reads no weights from disk
+        skip_tokenizer_init=True,
+        language_model_only=True,
+        generation_config="vllm",  # not the model's own sampling defaults
+        logprobs_mode="processed_logprobs",  # after the temperature
+        enable_sleep_mode=settings.device.type == "cuda",
+        gpu_memory_utilization=settings.gpu_memory_fraction,
+    )
+    try:
+        return LLMEngine.from_vllm_config(vllm_compat.engine_config(arguments, settings.device), disable_log_stats=True)
+    except ValueError as error:
+        raise UserError(
+            f"vLLM cannot serve {settings.model_path}: {error}\n"
+            "Its gpu_memory_utilization is rollout.gpu_memory_fraction, its tensor parallel size is "
+            "rollout.tensor_parallel, and its max_model_len is data.max_prompt_tokens plus rollout.max_new_tokens. "
+            "For a model that it does not support, set rollout.engine=transformers."
+        ) from error
+
+
+def _completion(output: Any) -> Completion:
+    tokens = list(output.token_ids)
+    logprobs = [entry[token].logprob for token, entry in zip(tokens, output.logprobs, strict=True)]
+    return Completion(tokens, logprobs, End(output.finish_reason))
