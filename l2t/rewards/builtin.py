@@ -5,22 +5,26 @@ from dataclasses import dataclass
 from typing import Any
 
 from l2t.errors import UserError
-from l2t.rewards import math, mcq, tooluse
+from l2t.rewards import code, math, mcq, tooluse
+from l2t.rewards.code.sandbox import START_S, require_sandbox
+from l2t.rewards.code.suite import read_suite
 from l2t.rewards.text import shorten
-from l2t.types import Failure, Reward, Row, Task
+from l2t.types import Reward, Row, Task
 
 
 @dataclass(frozen=True)
 class Kind:
     field: str  # the row's field that holds the gold answer
     read: Callable[[Any], Any]  # that field's value to the gold answer
-    score: Callable[..., Reward]  # (response, gold answer)
+    score: Callable[..., Reward]  # (response, gold answer), and the seconds that the program gets if it is sandboxed
+    sandboxed: bool = False
 
 
 KINDS = {
     "tooluse": Kind("answer", tooluse.read_gold, tooluse.score),
     "mcq": Kind("answer", mcq.read_gold, mcq.score),
     "math": Kind("answer", math.read_gold, math.score),
+    "code": Kind("tests", read_suite, code.score, sandboxed=True),
 }
 
 
@@ -41,7 +45,16 @@ def check(tasks: Sequence[Task]) -> set[str]:
             raise UserError(
                 f"{where}: this {name} row has {shorten(repr(value), 80)} as its `{kind.field}`: {error}."
             ) from error
-    return {task.row["kind"] for task in tasks}
+    kinds = {task.row["kind"] for task in tasks}
+    if any(KINDS[name].sandboxed for name in kinds):
+        require_sandbox()
+    return kinds
+
+
+def grace_s(row: Row) -> float:
+    """A program that uses up the time is wrong, so its reward needs a little longer to say so."""
+    kind = KINDS.get(row.get("kind", ""))
+    return START_S if kind and kind.sandboxed else 0
 
 
 def warm_up(kinds: set[str]) -> None:
@@ -49,7 +62,8 @@ def warm_up(kinds: set[str]) -> None:
         math.warm_up()
 
 
-def score(response: str, row: Row, timeout_s: float) -> Reward | Failure:
+def score(response: str, row: Row, timeout_s: float) -> Reward:
     kind = KINDS[row["kind"]]
     answer = response.rpartition("</think>")[2]  # a draft in the model's reasoning is not its answer
-    return kind.score(answer, kind.read(row[kind.field]))
+    gold = kind.read(row[kind.field])
+    return kind.score(answer, gold, timeout_s) if kind.sandboxed else kind.score(answer, gold)

@@ -9,7 +9,13 @@ from l2t.types import Reward
 
 # `####` also starts a Markdown heading, so it marks an answer only before a bare number or on the last line.
 _HASHES = re.compile(r"####[ \t]*(-?\$?\d[\d,./]*(?=[ \t\r]*$)|[^#\s].*+(?=\s*+\Z))", re.MULTILINE)
-_PROSE = re.compile(r"(?<![\\\w{])[A-Za-z]{3,}(?![\w(])|\$")
+_STATED = re.compile(r"answer(?: is\b:?|:)(.*)", re.IGNORECASE)
+_NOT_BARE = re.compile(
+    r"(?<![\\\w{])[A-Za-z]{3,}(?![\w(])|\b(?:as|by|if|in|is|it|of|so|to|we)\b"  # words
+    r"|\n|\. |\d [\d(]"  # a second sentence or number
+    r"|\$|\\[(\[]"  # math that is marked as such
+)
+_SCIENTIFIC = re.compile(r"(-?\d+(?:\.\d*)?)[eE]\+?(-?\d+)")
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]")
 
@@ -29,7 +35,8 @@ def score(response: str, gold: str) -> Reward:
     answer = _final_answer(response)
     if not answer:
         return unreadable(f"The response has no final answer. Put it in \\boxed{{}}. {expected}")
-    correct = verify(_parse_expression(gold), answer, timeout_seconds=None)
+    target = _parse_expression(gold)
+    correct = verify(target, answer, timeout_seconds=None) and not _small_and_different(target[0], answer[0])
     return graded(correct, _vote(answer), f"The answer {shorten(str(answer[-1]))} is wrong. {expected}")
 
 
@@ -43,10 +50,19 @@ def warm_up() -> None:
 def _final_answer(response: str) -> list[Any]:
     """What math-verify makes of it: the expression if it parses, then its text."""
     if hashes := _last_hashes(response):
-        return (_parse(hashes) if _PROSE.search(hashes) else []) or _parse_expression(hashes)
+        return _parse_plain(hashes) or _parse_expression(hashes)
     if (box := _last_box(response)) is not None:
         return _parse_expression(box) if box.strip() else []
-    return _parse(response)
+    _, tag, tagged = response.rpartition("</answer>")[0].rpartition("<answer>")
+    if tag:
+        return _parse_plain(tagged)
+    stated = _STATED.findall(response)
+    return (_parse_plain(stated[-1]) if stated and _is_bare(stated[-1]) else []) or _parse_plain(response)
+
+
+def _is_bare(text: str) -> bool:
+    """Whether it is an expression and no more. Without dollar signs, the library would read 2\\sqrt{3} as 2."""
+    return not _NOT_BARE.search(text.strip()) and bool(re.search(r"[\d\\]", text))
 
 
 def _last_hashes(text: str) -> str | None:
@@ -70,15 +86,27 @@ def _last_box(text: str) -> str | None:
 def _parse_expression(latex: str) -> list[Any]:
     from math_verify import LatexExtractionConfig, parse
 
-    box = f"\\boxed{{{latex.strip().removesuffix('.')}}}"
+    latex = latex.strip().removesuffix(".")
+    if number := _SCIENTIFIC.fullmatch(latex):  # in LaTeX, the e of 1e-5 is Euler's number
+        latex = f"{number[1]} \\times 10^{{{int(number[2])}}}"
     config = LatexExtractionConfig(boxed_match_priority=0)
-    return parse(box, [config], extraction_mode="first_match", parsing_timeout=None)
+    return parse(f"\\boxed{{{latex}}}", [config], extraction_mode="first_match", parsing_timeout=None)
 
 
-def _parse(text: str) -> list[Any]:
+def _parse_plain(text: str) -> list[Any]:
     from math_verify import parse
 
-    return parse(text, parsing_timeout=None)
+    bare = _parse_expression(text.strip("*. \n")) if _is_bare(text) else []
+    return bare if bare and not isinstance(bare[0], str) else parse(text, parsing_timeout=None)
+
+
+def _small_and_different(gold: Any, answer: Any) -> bool:
+    """The library rounds to six decimals, which makes all very small numbers equal."""
+    try:
+        expected, given = complex(gold), complex(answer)
+    except (TypeError, ValueError, OverflowError):
+        return False
+    return abs(expected) < 1e-3 and abs(given - expected) > max(1e-3 * abs(expected), 1e-100)
 
 
 def _vote(answer: list[Any]) -> str:

@@ -7,6 +7,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Pipe, wait
 
@@ -44,7 +45,8 @@ class Worker:
         self.deadline = math.inf
 
     def begin(self, job: Job) -> None:
-        self.connection.send((job.response, job.row))
+        with suppress(ConnectionError):  # the next read reports the death
+            self.connection.send((job.response, job.row))
         self.job, self.deadline = job, time.monotonic() + job.timeout_s
 
     def finish(self, outcome: Reward | Failure) -> None:
@@ -94,9 +96,8 @@ class Pool:
             if worker.connection in readable:
                 self._receive(worker)
             elif worker.job and now >= worker.deadline and not worker.connection.poll():
-                worker.finish(
-                    Failure(f"{self._settings.name} took longer than reward.timeout_s, {self._settings.timeout_s:g} s")
-                )
+                name, limit = self._settings.name, self._settings.timeout_s
+                worker.finish(Failure(f"{name} took longer than reward.timeout_s ({limit:g} s)"))
                 self._replace(worker)
 
     def _receive(self, worker: Worker) -> None:

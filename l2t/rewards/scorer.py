@@ -31,7 +31,10 @@ class Scorer:
 
     def score(self, pairs: Sequence[tuple[str, Row]], should_stop: Callable[[], bool] = bool) -> list[Reward | Failure]:
         """One outcome for each (response, row), in order. Raises Stopped soon after `should_stop()` is true."""
-        return self._pool.run([Job(response, row, self._config.timeout_s) for response, row in pairs], should_stop)
+        return self._pool.run([Job(response, row, self._timeout_s(row)) for response, row in pairs], should_stop)
+
+    def _timeout_s(self, row: Row) -> float:
+        return self._config.timeout_s + (0 if self._config.function else builtin.grace_s(row))
 
     def close(self) -> None:
         self._pool.close()

@@ -5,6 +5,7 @@ import os
 import select
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -50,21 +51,28 @@ def main(descriptor: int, trainer: int) -> None:
 
 
 def _guard(scorer: int, trainer: int) -> NoReturn:
-    """Waits until the trainer dies or writes to stdin, then kills every descendant."""
+    """Waits until the trainer writes to stdin or either process dies, then kills every descendant."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a job scheduler signals every process at once
-    while os.getppid() == trainer and not select.select([0], [], [], POLL_S)[0]:
-        pass
-    status = 0
+    status = None
+    while status is None and os.getppid() == trainer and not select.select([0], [], [], POLL_S)[0]:
+        status = _reap(scorer, status)
     while descendants := psutil.Process().children(recursive=True):
         for process in descendants:
             with suppress(psutil.Error):
                 process.kill()
-        for process in descendants:
-            with suppress(ChildProcessError):
-                code = os.waitstatus_to_exitcode(os.waitpid(process.pid, 0)[1])
-                if process.pid == scorer:
-                    status = code if code >= 0 else 128 - code  # as a shell reports a signal
-    os._exit(status)
+        time.sleep(0.002)
+        status = _reap(scorer, status)
+    os._exit(status or 0)
+
+
+def _reap(scorer: int, status: int | None) -> int | None:
+    """Collects the children that have ended. Returns the scorer's exit status, as a shell reports it."""
+    with suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if ended[0] == scorer:
+                code = os.waitstatus_to_exitcode(ended[1])
+                status = code if code >= 0 else 128 - code
+    return status
 
 
 def _serve(connection: Connection) -> None:

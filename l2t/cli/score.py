@@ -1,0 +1,72 @@
+"""`l2t score`: try a reward on responses that are already written, without a model."""
+
+import json
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from l2t.cli.shared import AsJson, Overrides, json_output
+from l2t.errors import RunError, UserError
+from l2t.notes import note
+from l2t.types import End, Episode, Failure, Group, Task
+
+if TYPE_CHECKING:
+    from l2t.recipe.schema import Recipe
+
+
+def score(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="Data rows with a `response` or a list of `responses`.")],
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score the responses in a data file, and print the validation keys."""
+    from l2t.metrics.terminal import inert
+    from l2t.metrics.validation import validation_metrics
+    from l2t.recipe.load import load_recipe
+
+    with json_output() as print_json:
+        groups = _score_rows(load_recipe(None, [f"data.train={json.dumps(file)}", *(overrides or [])]))
+        _report_failures(groups)
+        metrics = validation_metrics(groups)
+        if as_json:
+            print_json(metrics)
+    if not as_json:
+        print(inert("\n".join(f"{key}:{value}" for key, value in metrics.items())))
+
+
+def _score_rows(recipe: "Recipe") -> list[Group]:
+    from l2t.data import load_tasks
+    from l2t.rewards import Scorer
+
+    tasks = load_tasks(recipe.data, "train", needs_answer=recipe.reward.function is None)
+    responses = [(task, _responses(task)) for task in tasks]
+    with Scorer(recipe.reward, tasks) as scorer:
+        outcomes = iter(scorer.score([(text, task.row) for task, texts in responses for text in texts]))
+    return [
+        Group(task, [Episode([], [], [], text, End.STOP, next(outcomes)) for text in texts])
+        for task, texts in responses
+    ]
+
+
+def _responses(task: Task) -> list[str]:
+    found = task.row.get("responses") or [task.row.get("response")]
+    if isinstance(found, str):  # a table's cell holds the list as JSON
+        with suppress(ValueError, RecursionError):
+            found = json.loads(found)
+    if not isinstance(found, list) or not found or not all(type(each) in (str, int, float) for each in found):
+        raise UserError(f"{task.origin}: give the row a `response` that is text, or `responses`, a list of texts.")
+    return [str(each) for each in found]
+
+
+def _report_failures(groups: list[Group]) -> None:
+    from l2t.metrics.terminal import inert
+
+    outcomes = [(group.task, episode.outcome) for group in groups for episode in group.episodes]
+    failures = [f"{task.origin}: {outcome.reason}" for task, outcome in outcomes if isinstance(outcome, Failure)]
+    if failures and len(failures) == len(outcomes):
+        raise RunError(inert(f"The reward failed on every response. The first was {failures[0]}"))
+    if failures:
+        note(
+            inert(f"{len(failures)} of {len(outcomes)} rewards failed and count as wrong. The first was {failures[0]}")
+        )

@@ -1,0 +1,109 @@
+"""Reads the `tests` of a code row."""
+
+import ast
+import json
+import math
+import re
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+_FORMS = (
+    'it must be assert statements, {"inputs": [...], "outputs": [...]} with an optional "fn_name", '
+    'or a list of {"input": ..., "output": ...}'
+)
+_SPACE = re.compile(r"\s*")
+_DECODER = json.JSONDecoder()
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    input: Any  # the text on stdin, or a function's arguments as a list or a dict
+    accepted: list[Any]  # the expected output, and another reading of it where the form leaves a doubt
+
+
+@dataclass(frozen=True, slots=True)
+class Suite:
+    """Either cases or asserts."""
+
+    cases: list[Case] = field(default_factory=list)
+    asserts: list[str] = field(default_factory=list)  # pieces of Python source
+    function: str = ""  # what the cases call; without it they run the program as a script
+    context: str = ""  # source that runs before the program
+    time_limit: float = math.inf  # seconds for each test
+
+
+def read_suite(tests: Any) -> Suite:
+    if isinstance(tests, str):
+        tests = json.loads(tests) if tests.lstrip().startswith(("{", "[")) else [tests]
+    try:
+        return _from_table(_as_table(tests) if isinstance(tests, list) else tests)
+    except (AttributeError, KeyError, TypeError) as error:
+        raise ValueError(_FORMS) from error
+
+
+def _as_table(tests: list[Any]) -> dict[str, Any]:
+    if all(isinstance(test, str) for test in tests):
+        return {"inputs": tests, "testtype": "code"}
+    return {**tests[0], "inputs": [test["input"] for test in tests], "outputs": [test["output"] for test in tests]}
+
+
+def _from_table(table: dict[str, Any]) -> Suite:
+    inputs, function, context = table["inputs"], table.get("fn_name") or "", table.get("context") or ""
+    kind = table.get("testtype") or ("functional" if function else "stdin")
+    time_limit = float(table.get("time_limit") or math.inf)
+    if not isinstance(inputs, list) or not inputs or not isinstance(function, str) or not time_limit > 0:
+        raise ValueError(_FORMS)
+    if context:
+        _check_syntax(context)
+    if kind == "code":
+        if not any("assert" in source for source in inputs):
+            raise ValueError(_FORMS)
+        for source in inputs:
+            _check_syntax(source)
+        return Suite([], inputs, function, context, time_limit)
+    outputs = table["outputs"]
+    if not isinstance(outputs, list) or len(inputs) != len(outputs):
+        raise ValueError('"inputs" and "outputs" must be lists of one length')
+    if kind == "stdin":
+        cases = [Case(_text(given), [_text(expected)]) for given, expected in zip(inputs, outputs, strict=True)]
+        return Suite(cases, [], "", context, time_limit)
+    if kind != "functional" or not function:
+        raise ValueError('"testtype" must be "stdin", "code", or "functional" together with a "fn_name"')
+    return Suite(_function_cases(inputs, outputs), [], function, context, time_limit)
+
+
+def _check_syntax(source: str) -> None:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            ast.parse(source)
+    except SyntaxError as error:
+        raise ValueError(f"line {error.lineno} of a test is not valid Python: {error.msg}") from error
+
+
+def _text(value: Any) -> str:
+    return "\n".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def _function_cases(inputs: list[Any], outputs: list[Any]) -> list[Case]:
+    """Arguments in a list come with plain outputs, as in APPS and TACO. Otherwise text is JSON, as in LiveCodeBench."""
+    wrapped = all(isinstance(output, list) and len(output) == 1 for output in outputs)  # much of APPS wraps each one
+    cases = []
+    for given, expected in zip(inputs, outputs, strict=True):
+        if isinstance(given, list):
+            cases.append(Case(given, [expected[0], expected] if wrapped else [expected]))
+            continue
+        try:
+            arguments = given if isinstance(given, dict) else _json_values(given)
+            cases.append(Case(arguments, [json.loads(expected) if isinstance(expected, str) else expected]))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"the input and output of test {len(cases) + 1} must be JSON text") from error
+    return cases
+
+
+def _json_values(text: str) -> list[Any]:
+    values, position = [], 0
+    while (space := _SPACE.match(text, position)) and space.end() < len(text):
+        value, position = _DECODER.raw_decode(text, space.end())
+        values.append(value)
+    return values

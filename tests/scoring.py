@@ -1,0 +1,33 @@
+"""What the tests of the rewards share."""
+
+import time
+
+import psutil
+
+from l2t.recipe.schema import RewardConfig
+from l2t.rewards import Scorer
+from l2t.types import Task
+
+
+def scorer_for(rows, **settings):
+    tasks = [Task(index, "test", [], row, f"rows.jsonl:{index + 1}") for index, row in enumerate(rows)]
+    return Scorer(RewardConfig(**{"workers": 1, **settings}), tasks)
+
+
+def descendants():
+    return {process for process in psutil.Process().children(recursive=True) if running(process)}
+
+
+def running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def wait_until(condition):
+    """The limit only keeps a broken test from hanging."""
+    give_up = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < give_up
+        time.sleep(0.02)
