@@ -170,6 +170,7 @@ def test_an_outage_sends_the_records_to_an_offline_run(tmp_path, server, monkeyp
     server.status = 503
     monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
     monkeypatch.setenv("WANDB_INIT_TIMEOUT", "0.5")
+    monkeypatch.setenv("WANDB_X_DISABLE_VIEWER", "true")  # or W&B first spends 15 s asking who the user is
     with logger(tmp_path) as log:
         description = log.description
         log.log(RECORD)

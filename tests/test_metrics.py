@@ -138,6 +138,7 @@ def test_group_metrics():
     expected = {
         "critic/score/mean": 1 / 3,
         "critic/advantages/mean": (0.5 - 1.5) / 8,
+        "critic/tied_group_fraction": 1 / 2,
         "critic/returns/min": -0.5,
         "prompt_length/clip_ratio": 0.25,
         "response_length/mean": 2,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from pydantic import TypeAdapter
+from pydantic import FiniteFloat, TypeAdapter
 
 from l2t.errors import RunError, UserError
 from l2t.types import Metrics
@@ -16,7 +16,7 @@ FILE = "metrics.jsonl"
 
 T = TypeVar("T")
 
-_RECORD = TypeAdapter(dict[str, int | float])
+_RECORD = TypeAdapter(dict[str, int | FiniteFloat])
 
 
 def append_metrics(run_dir: Path, record: Metrics) -> None:

@@ -12,6 +12,7 @@ def group_metrics(groups: list[Group], batch: Batch, *, max_prompt_tokens: int, 
     prompts = [episode.prompt_length for episode in episodes]
     return {
         **_critic([sample for samples in batch for sample in samples]),
+        **share("critic/tied_group_fraction", [_is_tied(samples) for samples in batch if samples]),
         **spread("prompt_length", prompts),
         **share("prompt_length/clip_ratio", [length >= max_prompt_tokens for length in prompts]),
         **spread("response_length", [len(episode.sampled) for episode in episodes]),
@@ -34,6 +35,10 @@ def _critic(samples: list[Sample]) -> Metrics:
         **spread("critic/advantages", advantages, tokens),
         **spread("critic/returns", advantages, tokens),
     }
+
+
+def _is_tied(samples: list[Sample]) -> bool:
+    return len({sample.episode.reward.score for sample in samples if sample.episode.reward}) == 1
 
 
 def _contexts(batch: Batch) -> Metrics:

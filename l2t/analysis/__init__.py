@@ -1,0 +1,1 @@
+"""From run folders to an answer: `compare` and `report`. This package imports no torch."""

@@ -1,0 +1,31 @@
+"""`l2t report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from l2t.cli.compare import Runs, Source, Target
+from l2t.errors import UserError
+from l2t.notes import note
+
+
+def report(
+    runs: Runs,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The HTML file to write.")],
+    target: Target = None,
+    source: Source = None,
+) -> None:
+    """Write one self-contained HTML page of curves, comparison, findings and samples."""
+    from l2t.analysis.groups import group_runs
+    from l2t.analysis.report import render
+    from l2t.analysis.runs import load_runs
+
+    title = ", ".join(path.resolve().name for path in runs[:3]) + (", …" if len(runs) > 3 else "")
+    page = render(group_runs(load_runs(runs, source)), title, target).encode(errors="replace")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        out.write_bytes(page)
+    except OSError as error:
+        raise UserError(f"cannot write {out}: {error.strerror}. Give --out a file, such as report.html.") from error
+    note(f"Wrote {out} ({len(page) / 1e6:.1f} MB).")

@@ -1,0 +1,215 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from markdown_it import MarkdownIt
+from scipy import stats
+from scipy.special import expit
+
+from l2t.analysis.compare import Verdict, compare
+from l2t.analysis.groups import group_runs
+from l2t.analysis.intervals import estimate
+from l2t.analysis.runs import load_runs
+from l2t.analysis.tables import markdown, print_tables
+from l2t.errors import UserError
+from l2t.metrics.history import read_metrics
+from tests.simulated import write_run
+
+
+def compared(*paths, target=None, source=None):
+    return compare(group_runs(load_runs(paths, source)), target)
+
+
+def l2t(*arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "l2t", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sweep")
+    for method, gain in (("grpo", 1.5), ("rlsd", 1.5), ("srpo", 4.5)):
+        for seed in range(3):
+            write_run(folder / f"{method}-{seed}", f"method.name={method}", seed=seed, gain=gain)
+    return folder
+
+
+@pytest.mark.parametrize("samples", [4, 16])
+@pytest.mark.parametrize(("by_seed", "by_question"), [(0, 0), (0, 1.5), (0.2, 0.5), (0.4, 0.5), (0.8, 0), (0.8, 1.5)])
+def test_the_interval_covers_the_truth_with_3_seeds_and_68_questions(samples, by_seed, by_question):
+    """In log-odds: questions vary in ease, a method suits some better, and a seed helps overall and on some."""
+    rng, trials = np.random.default_rng(1), 3000
+    ease = rng.normal(0, 2, (trials, 1, 68))
+
+    def scores(skill):
+        suits, luck = rng.normal(0, by_question, (trials, 1, 68)), rng.normal(0, by_seed, (trials, 3, 1))
+        return rng.binomial(samples, expit(skill + ease + suits + luck + rng.normal(0, 0.5, (trials, 3, 68)))) / samples
+
+    truth = stats.norm(0.4, np.linalg.norm([2, by_question, by_seed, 0.5])).expect(expit) - 0.5
+    intervals = [estimate(ours, -theirs) for ours, theirs in zip(scores(0.4), scores(0), strict=True)]
+    assert 0.93 <= np.mean([interval.low <= truth <= interval.high for interval in intervals]) <= 0.98
+
+
+def test_the_interval_is_a_paired_t_without_seeds_and_welch_without_questions():
+    a, b = np.random.default_rng(0).random((2, 1, 30))
+    paired = estimate(a, -b)
+    assert (paired.low, paired.high) == pytest.approx(stats.ttest_rel(a[0], b[0]).confidence_interval())
+    welch = estimate(a.T[:3].repeat(9, 1), -b.T[:5].repeat(9, 1))
+    expected = stats.ttest_ind(a[0, :3], b[0, :5], equal_var=False).confidence_interval()
+    assert (welch.low, welch.high) == pytest.approx(expected)
+
+
+def scores_of(seeds):
+    return arrays(float, (seeds, 5), elements=st.integers(0, 4).map(lambda correct: correct / 4))
+
+
+@given(st.integers(1, 3).flatmap(scores_of), st.integers(1, 3).flatmap(scores_of))
+@pytest.mark.filterwarnings("error")
+def test_swapping_the_groups_mirrors_the_interval(a, b):
+    forward, backward = estimate(a, -b), estimate(b, -a)
+    assert forward.low <= forward.value <= forward.high
+    assert (forward.low, forward.high) == pytest.approx((-backward.high, -backward.low), abs=1e-9)
+
+
+def test_a_sweep_is_grouped_by_method_and_agrees_with_its_logs(sweep):
+    comparison = compared(sweep)
+    assert [(group.label, len(group.runs)) for group in comparison.groups] == [("grpo", 3), ("rlsd", 3), ("srpo", 3)]
+    logs = [read_metrics(sweep / f"srpo-{seed}") for seed in range(3)]
+    first, last = (np.mean([log[at]["val-core/quiz/acc/mean@4"] for log in logs]) for at in (0, -1))
+    srpo = comparison.groups[2]
+    assert (srpo.final.value, srpo.gain.value) == pytest.approx((last, last - first))
+    assert comparison.target == pytest.approx((last + first) / 2, abs=0.03)
+    assert [pair.verdict for pair in comparison.differences] == [Verdict.UNCLEAR, Verdict.BETTER, Verdict.BETTER]
+    assert srpo.settings["method.teacher.update"] == "ema"
+    assert not {"seed", "output_dir", "method.top_k", "train.lr"} & srpo.settings.keys()
+    assert comparison.notes == []
+
+
+def test_time_to_target_counts_training_and_validation(sweep):
+    grpo, _, srpo = compared(sweep, target=0.6).groups
+    assert (srpo.reached_target, srpo.seconds_to_target) == (3, 3 * 10 + 2 * 2)
+    assert (grpo.reached_target, grpo.seconds_to_target) == (0, None)
+
+
+def test_one_seed_gives_no_verdict_however_large_the_gap(sweep):
+    comparison = compared(sweep / "srpo-0", sweep / "grpo-0", sweep / "grpo-1")
+    assert comparison.differences[0].difference.high < 0
+    assert "only one seed: no verdict" in markdown(comparison)
+    assert comparison.notes[0].startswith("Only one seed: srpo.")
+
+
+def test_a_copy_of_a_run_is_no_second_seed_and_logging_is_no_difference(sweep, tmp_path):
+    shutil.copytree(sweep / "grpo-0", tmp_path / "copy")
+    shutil.copytree(sweep / "srpo-0", tmp_path / "copy" / "superseded" / "1")
+    write_run(tmp_path / "other", "logging.group=x", "checkpoint.keep=9", seed=7)
+    comparison = compared(sweep / "grpo-0", sweep / "grpo-1" / ".." / "grpo-0", tmp_path)
+    assert [group.runs for group in comparison.groups] == [[str(sweep / "grpo-0"), str(tmp_path / "other")]]
+    assert comparison.notes == [f"Left out {tmp_path / 'copy'}: another run has its settings and its seed."]
+
+
+def test_runs_in_progress_meet_at_a_common_step(sweep, tmp_path):
+    write_run(tmp_path / "late", seed=3, upto=4)
+    write_run(tmp_path / "unstarted", "method.name=rlrt", upto=-1)
+    write_run(tmp_path / "started", "method.name=rlrt", seed=1, upto=0)
+    for seed, upto in enumerate((3, 5, 0)):
+        write_run(tmp_path / f"sdpo-{seed}", "method.name=sdpo", seed=seed, upto=upto)
+    comparison = compared(*sweep.glob("grpo-*"), tmp_path)
+    summary = [(group.label, len(group.runs), group.step, group.finished) for group in comparison.groups]
+    assert summary == [("grpo", 3, 6, True), ("sdpo", 2, 3, False), ("rlrt", 1, 0, False)]
+    grpo_at_3 = np.mean([read_metrics(run)[3]["val-core/quiz/acc/mean@4"] for run in sweep.glob("grpo-*")])
+    met, unmet, _ = comparison.differences
+    assert (met.step, met.difference.value) == (3, pytest.approx(comparison.groups[1].final.value - grpo_at_3))
+    assert unmet.verdict == Verdict.NO_COMMON_STEP
+    assert sum(note.startswith("Left out") for note in comparison.notes) == 3
+
+
+def test_different_validation_sets_are_not_paired(sweep, tmp_path):
+    write_run(tmp_path / "reworded", "train.lr=0.1", ask=lambda index: f"Another question, {index}")
+    write_run(tmp_path / "fewer", "train.lr=0.2", questions=23)
+    comparison = compared(sweep / "grpo-0", tmp_path)
+    assert {(pair.verdict, pair.difference) for pair in comparison.differences} == {(Verdict.OTHER_QUESTIONS, None)}
+    result = l2t("compare", sweep / "grpo-0", tmp_path / "reworded")
+    assert result.returncode == 2
+    assert "different validation sets" in result.stdout
+    with pytest.raises(UserError, match="cannot be pooled"):
+        compared(sweep, write_run(tmp_path / "same-settings", seed=5, questions=23))
+
+
+def test_sources_are_pooled_by_question_or_chosen(tmp_path):
+    run = write_run(tmp_path / "run", sources=("a/b", "a/b", "c"))
+    last = read_metrics(run)[-1]
+    large, small = last["val-core/a/b/acc/mean@4"], last["val-core/c/acc/mean@4"]
+    pooled = pytest.approx((2 * large + small) / 3)
+    assert compared(run).groups[0].final.value == pooled
+    assert load_runs([run])[0].accuracy()[6] == pooled
+    assert compared(run, source="c").groups[0].final.value == pytest.approx(small)
+    with pytest.raises(UserError, match="a/b, c"):
+        compared(run, source="d")
+
+
+def test_many_groups_get_short_labels_and_one_baseline(tmp_path):
+    for model in ("small", "large"):
+        for lr in (1, 2, 3):
+            write_run(tmp_path / f"{model}-{lr}", f"model.path=org/{model}", f"train.lr={lr}e-5", steps=3, questions=3)
+    differences = compared(tmp_path / "small-2", tmp_path).differences
+    assert [pair.baseline for pair in differences] == ["grpo model=small lr=2e-05"] * 5
+
+
+def test_a_recipe_of_another_version_opens(sweep, tmp_path):
+    run = shutil.copytree(sweep / "grpo-0", tmp_path / "old")
+    (run / "recipe.yaml").write_text("seed: 0\nmethod: {name: retired}\nlong_gone: {key: [1, 2]}\n")
+    assert compared(run, sweep / "rlsd-0").groups[0].settings["long_gone.key"] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "message"),
+    [
+        ("recipe.yaml", "seed: !!python/name:os.getcwd", "recipe.yaml:1"),
+        ("metrics.jsonl", '[1]\n{"training/global_step": 1}\n', "metrics.jsonl:1"),
+        ("metrics.jsonl", '{"training/global_step": NaN}\n', "metrics.jsonl:1"),
+        ("validation/step_6.jsonl", '{"row": 1}\n', "step_6.jsonl:1"),
+        ("validation/step_6.jsonl", "[" * 100_000 + "\n", "step_6.jsonl:1"),
+        ("validation/step_6.jsonl", "", "holds no sample"),
+    ],
+    ids=range(6),
+)
+def test_a_damaged_file_is_named(sweep, tmp_path, file, text, message):
+    run = shutil.copytree(sweep / "grpo-0", tmp_path / "run")
+    (run / file).write_text(text)
+    with pytest.raises(UserError, match=message):
+        compared(run)
+
+
+def test_a_path_without_a_run_is_named(tmp_path):
+    for path, message in ((tmp_path, "holds no run"), (tmp_path / "typo", "does not exist")):
+        with pytest.raises(UserError, match=message):
+            compared(path)
+
+
+def test_settings_stay_text_in_markdown_and_on_a_terminal(tmp_path, capsys):
+    text = "[red]<b>|*a* _b_ `c` [d](e) :smile:"
+    write_run(tmp_path / "a", "method.name=rlsd", "method.teacher.request=" + json.dumps(text + "\x1b[2J\n# x"))
+    write_run(tmp_path / "b", "method.name=rlsd")
+    comparison = compared(tmp_path)
+    html = MarkdownIt().enable("table").render(markdown(comparison))
+    assert "request=" + text.replace("<", "&lt;").replace(">", "&gt;") in html
+    assert not [tag for tag in ("<b>", "<em>", "<code>", "<a ", "<h1>") if tag in html]
+    print_tables(comparison)
+    shown = capsys.readouterr().out
+    assert text in shown
+    assert "\x1b" not in shown
+
+
+def test_the_command_prints_json_and_imports_no_torch(sweep):
+    result = l2t("compare", sweep, "--json", "--target", "0.6")
+    answer = json.loads(result.stdout)
+    assert answer["target"] == 0.6
+    assert [pair["verdict"] for pair in answer["differences"]] == ["cannot_tell", "better", "better"]
+    assert " scipy\n" in result.stderr
+    assert " torch\n" not in result.stderr
