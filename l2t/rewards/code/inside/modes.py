@@ -31,7 +31,7 @@ def serve(source: str, context: str, function: str, link: int) -> Result:
         "load": lambda: loaded.append(load(source, context, "solution")),
         "find": lambda name: find(loaded[0], name),
     }
-    Peer(link, {**OPERATIONS, **own}).listen()
+    Peer(link, OPERATIONS | own).listen()
     return "", None
 
 

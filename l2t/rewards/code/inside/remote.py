@@ -39,8 +39,8 @@ def _public(operation: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _SHARED: Operations = {"call": _call, "iter": iter, "next": next, "len": len, "bool": bool, "eq": operator.eq}
-OPERATIONS = _SHARED | {"getattr": getattr, "setattr": setattr, "getitem": operator.getitem, "str": str}
-TEST_OPERATIONS = _SHARED | {"getattr": _public(getattr), "setattr": _public(setattr)}
+OPERATIONS: Operations = dict(_SHARED, getattr=getattr, setattr=setattr, getitem=operator.getitem, str=str)
+TEST_OPERATIONS: Operations = dict(_SHARED, getattr=_public(getattr), setattr=_public(setattr))
 
 
 class LinkBroken(BaseException):
