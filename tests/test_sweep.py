@@ -19,6 +19,15 @@ from l2t.runs.sweep import check_inputs, combinations, find_runs, split_values
 from l2t.runs.sweep_jobs import plan_slots, sweep_lock
 
 ROOT = Path("checkpoints/base-sweep")
+HOLD_AFTER_FIRST_CHECKPOINT = """
+import glob, time
+
+def score(response, row, starter=score):
+    while glob.glob("hold") and glob.glob("checkpoints/*/*/global_step_2"):
+        open("held", "w").close()
+        time.sleep(0.05)
+    return starter(response, row)
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -170,7 +179,7 @@ def test_a_child_and_what_it_started_die_with_a_killed_parent():
     )
     with psutil.Popen([sys.executable, "-c", code]) as parent:
         try:
-            wait_for(Path("ready").exists)
+            wait_for(lambda: Path("ready").exists() or parent.poll() is not None)
             descendants = parent.children(recursive=True)
         finally:
             parent.kill()
@@ -185,6 +194,9 @@ def test_a_sweep_of_the_starter_survives_a_kill_and_a_failed_run(monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "disabled")
     write_starter(Path("base"))
     Path("broken.py").write_text("raise ValueError('no reward today')")
+    with Path("base/reward.py").open("a") as reward:
+        reward.write(HOLD_AFTER_FIRST_CHECKPOINT)
+    Path("hold").touch()
     small = "train.steps=6 train.prompts_per_step=1 rollout.max_new_tokens=4 checkpoint.every=2 validation.every=0"
     command = [sys.executable, "-m", "l2t", "sweep", "base/base.yaml", f"model.path={save_tiny_model('tiny')}"]
     command += small.split()
@@ -192,12 +204,13 @@ def test_a_sweep_of_the_starter_survives_a_kill_and_a_failed_run(monkeypatch):
 
     with psutil.Popen(command) as sweep:
         try:
-            wait_for(lambda: (run / "latest_checkpointed_iteration.txt").exists() or sweep.poll() is not None)
+            wait_for(lambda: Path("held").exists() or sweep.poll() is not None)
             descendants = sweep.children(recursive=True)
         finally:
             sweep.send_signal(signal.SIGKILL)
     wait_for(lambda: not any(map(alive, descendants)))
-    assert len(read_metrics(run)) < 6
+    assert len(read_metrics(run)) == 2
+    Path("hold").unlink()
 
     wider = [*command, "reward.function=broken.py:score,base/reward.py:score"]
     result = subprocess.run(wider, capture_output=True, text=True)

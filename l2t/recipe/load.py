@@ -49,7 +49,7 @@ def dump_recipe(recipe: Recipe) -> str:
 
 def flatten(recipe: Section) -> dict[str, Any]:
     """JSON values by dotted key. A free-form mapping, such as `model.chat_template_options`, is one value."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in recipe.model_dump(mode="json").items():
         if isinstance(section := getattr(recipe, name), Section):
             flat |= {f"{name}.{key}": inner for key, inner in flatten(section).items()}

@@ -15,19 +15,21 @@ class TeacherConfig(Section):
 
     update: TeacherUpdate = "trust_region"
     """`frozen` keeps the initial weights, `ema` follows the student, `trust_region` mixes the two models' logits."""
-    rate: float = Field(0.1, ge=0, le=1)
+    rate: float = Field(default=0.1, ge=0, le=1)
     """The move toward the student per step (`ema`), or the student's share of the logits (`trust_region`)."""
     feedback: FeedbackUse = "without_solution"
     """When the teacher reads the reward's feedback on a sample."""
     strip_thinking: bool = True
     """Remove a solution's `<think>` block before the teacher reads it."""
-    solution_template: str = Field("\n\nA correct response to this question:\n{solution}", pattern=r"\{solution\}")
+    solution_template: str = Field(
+        default="\n\nA correct response to this question:\n{solution}", pattern=r"\{solution\}"
+    )
     """Appended to the last user message when the group has another correct sample."""
-    feedback_template: str = Field("\n\nFeedback on an earlier attempt:\n{feedback}", pattern=r"\{feedback\}")
+    feedback_template: str = Field(default="\n\nFeedback on an earlier attempt:\n{feedback}", pattern=r"\{feedback\}")
     """Appended next, when feedback is used."""
     request: str = "\n\nNow give your own correct response to the question."
     """Appended last."""
-    max_context_tokens: int = Field(8192, ge=1)
+    max_context_tokens: int = Field(default=8192, ge=1)
     """The most tokens of solution and feedback. More, or more than the model has room for, are cut and counted."""
 
 
@@ -35,7 +37,7 @@ class EmaTeacherConfig(TeacherConfig):
     """A teacher with the defaults of the published SDPO and SRPO runs."""
 
     update: TeacherUpdate = "ema"
-    rate: float = Field(0.05, ge=0, le=1)
+    rate: float = Field(default=0.05, ge=0, le=1)
     feedback: FeedbackUse = "never"
 
 
@@ -46,9 +48,9 @@ class MethodConfig(Section):
     """The method. Changing it starts from the new method's defaults."""
     reduction: Literal["sequence_mean", "token_mean"] = "sequence_mean"
     """Average over each sample's tokens and then over samples, or over all tokens of the update at once."""
-    sampler_weight_cap: float = Field(2.0, ge=1)
+    sampler_weight_cap: float = Field(default=2.0, ge=1)
     """The cap on the weight that corrects for differences between the sampler and the trainer."""
-    kl_coef: float = Field(0.0, ge=0)
+    kl_coef: float = Field(default=0.0, ge=0)
     """The weight of a KL penalty to the initial model. With a penalty, no sample can be skipped."""
 
 
@@ -57,11 +59,11 @@ class PolicyGradientConfig(MethodConfig):
 
     normalize_by_std: bool = False
     """Divide advantages by the group's standard deviation."""
-    clip_low: float = Field(0.2, gt=0, lt=1)
+    clip_low: float = Field(default=0.2, gt=0, lt=1)
     """The probability ratio is clipped below at 1 minus this."""
-    clip_high: float = Field(0.28, gt=0)
+    clip_high: float = Field(default=0.28, gt=0)
     """The probability ratio is clipped above at 1 plus this."""
-    dual_clip: float = Field(3.0, gt=1)
+    dual_clip: float = Field(default=3.0, gt=1)
     """The cap on the ratio where the advantage is negative."""
 
 
@@ -70,11 +72,11 @@ class ReweightingConfig(PolicyGradientConfig):
 
     teacher: TeacherConfig = TeacherConfig()
     """The teacher."""
-    mix: float = Field(0.5, ge=0, le=1)
+    mix: float = Field(default=0.5, ge=0, le=1)
     """λ, the reweighted share of the advantage."""
-    weight_clip: float = Field(0.2, gt=0, le=1)
+    weight_clip: float = Field(default=0.2, gt=0, le=1)
     """ε: a token's weight is clipped to 1 ± ε."""
-    decay_steps: int | None = Field(None, ge=1)
+    decay_steps: int | None = Field(default=None, ge=1)
     """λ falls linearly to 0 over this many steps."""
 
 
@@ -83,11 +85,11 @@ class DistillationConfig(MethodConfig):
 
     teacher: EmaTeacherConfig = EmaTeacherConfig()
     """The teacher."""
-    alpha: float = Field(0.5, ge=0, le=1)
+    alpha: float = Field(default=0.5, ge=0, le=1)
     """0 is KL(teacher‖student), 1 is KL(student‖teacher), and between them lies a Jensen-Shannon divergence."""
-    top_k: int | None = Field(100, ge=1)
+    top_k: int | None = Field(default=100, ge=1)
     """Compare the student's top k tokens and one bucket for the rest; null compares the whole vocabulary."""
-    ratio_cap: float = Field(2.0, ge=1)
+    ratio_cap: float = Field(default=2.0, ge=1)
     """The cap on the probability ratio that multiplies the divergence."""
 
 
@@ -119,7 +121,7 @@ class SrpoConfig(DistillationConfig, PolicyGradientConfig):
     """Self-distillation for wrong samples with a context, and GRPO for the rest."""
 
     name: Literal["srpo"] = "srpo"
-    entropy_temperature: float | None = Field(1.0, gt=0)
+    entropy_temperature: float | None = Field(default=1.0, gt=0)
     """τ: a distilled token is weighted by exp(−teacher entropy / τ); null weights all alike."""
 
 
@@ -131,7 +133,7 @@ class CustomConfig(PolicyGradientConfig):
     """A subclass of `l2t.methods.Method`, as `my_method.py:MyMethod`."""
     teacher: TeacherConfig | None = None
     """The teacher, if the method uses one."""
-    options: dict[str, Any] = Field({})
+    options: dict[str, Any] = Field(default={})
     """Keyword arguments for the class."""
 
 

@@ -14,22 +14,22 @@ Kind = Literal["tooluse", "mcq", "math", "code"]
 class LoraConfig(Section):
     """Train a low-rank adapter and leave the model's own weights as they are."""
 
-    rank: int = Field(16, ge=1)
+    rank: int = Field(default=16, ge=1)
     """The adapter's rank."""
-    alpha: float = Field(32, gt=0)
+    alpha: float = Field(default=32, gt=0)
     """The adapter's output is scaled by alpha / rank."""
-    target_modules: list[str] | None = Field(None, min_length=1)
+    target_modules: list[str] | None = Field(default=None, min_length=1)
     """Names of the linear layers to adapt, such as `[q_proj, v_proj]`; null adapts all but the output head."""
 
 
 class ModelConfig(Section):
     """The model to train."""
 
-    path: str = Field("HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1)
+    path: str = Field(default="HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1)
     """A name on the Hugging Face hub, or a folder."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """The compute precision; `auto` is bfloat16 where the device computes it natively. Master weights are float32."""
-    chat_template_options: dict[str, Any] = Field({})
+    chat_template_options: dict[str, Any] = Field(default={})
     """Passed to the chat template for every prompt, such as `{enable_thinking: false}`."""
     lora: LoraConfig | None = None
     """Train an adapter instead of every weight."""
@@ -63,7 +63,7 @@ class DataConfig(Section):
     """The reward for rows that name no `kind`."""
     columns: Columns = Columns()
     """Other names for the columns."""
-    max_prompt_tokens: int = Field(2048, ge=1)
+    max_prompt_tokens: int = Field(default=2048, ge=1)
     """Rows whose rendered prompt is longer are dropped before the first step, and counted."""
 
 
@@ -72,11 +72,11 @@ class RewardConfig(Section):
 
     function: Plugin | None = None
     """`my_reward.py:score`, called as `score(response, row)`. By default the row's `kind` picks the reward."""
-    timeout_s: float = Field(10, gt=0)
+    timeout_s: float = Field(default=10, gt=0)
     """A reward that takes longer is killed and counted as failed."""
     success_threshold: float = 0.5
     """A sample is correct when its score reaches this."""
-    workers: int | None = Field(None, ge=1)
+    workers: int | None = Field(default=None, ge=1)
     """Reward processes for each rank; by default its share of the cores, up to 8."""
 
 
@@ -85,50 +85,50 @@ class RolloutConfig(Section):
 
     engine: Literal["auto", "vllm", "transformers"] = "auto"
     """`auto` is vLLM on a GPU where it is installed, and Transformers otherwise."""
-    samples_per_prompt: int = Field(8, ge=1)
+    samples_per_prompt: int = Field(default=8, ge=1)
     """The size of a group."""
-    max_new_tokens: int = Field(512, ge=1)
+    max_new_tokens: int = Field(default=512, ge=1)
     """The longest response."""
-    temperature: float = Field(1.0, gt=0)
+    temperature: float = Field(default=1.0, gt=0)
     """The sampling temperature, which the trainer's and the teacher's probabilities use too."""
-    tensor_parallel: int = Field(1, ge=1)
+    tensor_parallel: int = Field(default=1, ge=1)
     """Devices that share one copy of the model in vLLM."""
-    gpu_memory_fraction: float = Field(0.3, gt=0, lt=1)
+    gpu_memory_fraction: float = Field(default=0.3, gt=0, lt=1)
     """The share of a GPU's memory that the engine takes while it samples."""
 
 
 class TrainConfig(Section):
     """The optimisation."""
 
-    steps: int = Field(100, ge=1)
+    steps: int = Field(default=100, ge=1)
     """Rounds of sampling and learning."""
-    prompts_per_step: int = Field(4, ge=1)
+    prompts_per_step: int = Field(default=4, ge=1)
     """Groups sampled in a step, over all ranks."""
-    prompts_per_update: int | None = Field(None, ge=1)
+    prompts_per_update: int | None = Field(default=None, ge=1)
     """Groups in one optimizer update; by default the whole step. A step's last update takes what is left."""
-    lr: float = Field(1e-6, ge=0)
+    lr: float = Field(default=1e-6, ge=0)
     """AdamW's learning rate."""
-    warmup_steps: int = Field(0, ge=0)
+    warmup_steps: int = Field(default=0, ge=0)
     """The rate at step n is lr × min(1, n / warmup_steps)."""
     betas: tuple[float, float] = (0.9, 0.999)
     """AdamW's betas."""
-    weight_decay: float = Field(0.01, ge=0)
+    weight_decay: float = Field(default=0.01, ge=0)
     """AdamW's weight decay."""
-    max_grad_norm: float = Field(1.0, gt=0)
+    max_grad_norm: float = Field(default=1.0, gt=0)
     """The gradient's norm is clipped to this."""
-    zero_stage: int = Field(2, ge=1, le=3)
+    zero_stage: int = Field(default=2, ge=1, le=3)
     """ZeRO shards the optimizer (1), also the gradients (2), or also the weights (3)."""
     offload_optimizer: bool = False
     """Keep the optimizer and the master weights in CPU memory."""
     gradient_checkpointing: bool = False
     """Recompute each layer in the backward pass: far less memory for about a third more time."""
-    max_tokens_per_pass: int = Field(4096, ge=1)
+    max_tokens_per_pass: int = Field(default=4096, ge=1)
     """Bounds memory and never changes the gradient. A longer sequence gets a pass of its own."""
     fast_path: bool = True
     """False trains on plain rows with none of the savings: the same gradient, more slowly."""
-    diagnostic_fraction: float = Field(0.25, gt=0, le=1)
+    diagnostic_fraction: float = Field(default=0.25, gt=0, le=1)
     """The share of a step's groups, at least one, on which entropy and sampler mismatch are measured."""
-    max_skipped_updates: int = Field(3, ge=1)
+    max_skipped_updates: int = Field(default=3, ge=1)
     """The run stops when this many updates in a row have a gradient that is not finite."""
 
     @model_validator(mode="after")
@@ -141,24 +141,24 @@ class TrainConfig(Section):
 class ValidationConfig(Section):
     """How the model is measured."""
 
-    every: int = Field(10, ge=0)
+    every: int = Field(default=10, ge=0)
     """Steps between validations. 0 is never; otherwise also before step 1 and after the last."""
-    samples_per_prompt: int = Field(4, ge=1)
+    samples_per_prompt: int = Field(default=4, ge=1)
     """The n of `mean@n`."""
-    max_prompts: int | None = Field(None, ge=1)
+    max_prompts: int | None = Field(default=None, ge=1)
     """Use only this many questions, spread evenly over the set. They never depend on the seed."""
-    temperature: float = Field(0.6, ge=0)
+    temperature: float = Field(default=0.6, ge=0)
     """The sampling temperature; 0 takes the most likely token."""
-    top_p: float = Field(0.95, gt=0, le=1)
+    top_p: float = Field(default=0.95, gt=0, le=1)
     """Sample from the most likely tokens that together have this probability."""
 
 
 class CheckpointConfig(Section):
     """What is saved."""
 
-    every: int = Field(10, ge=0)
+    every: int = Field(default=10, ge=0)
     """Steps between checkpoints. 0 is never; otherwise also after the last step."""
-    keep: int = Field(2, ge=1)
+    keep: int = Field(default=2, ge=1)
     """How many of the newest checkpoints stay, besides the best validated one."""
 
 
@@ -173,14 +173,14 @@ class LoggingConfig(Section):
     """The W&B group."""
     save_samples: bool = False
     """Also write every training sample to the run folder."""
-    wandb_samples: int = Field(0, ge=0)
+    wandb_samples: int = Field(default=0, ge=0)
     """Send the text of this many samples of each validation to W&B."""
 
 
 class Recipe(Section):
     """A whole run."""
 
-    seed: int = Field(0, ge=0)
+    seed: int = Field(default=0, ge=0)
     """Decides the order of the questions and every sample."""
     output_dir: Path
     """The run folder, relative to the working folder. Never inherited; by default `checkpoints/<recipe name>`."""

@@ -19,6 +19,8 @@ from l2t.notes import note
 from l2t.recipe.layers import read_override
 from l2t.recipe.load import flatten, load_recipe, plugin_files
 from l2t.recipe.schema import Recipe
+from l2t.runs.checkpoint import RECIPE
+from l2t.runs.folder import LATEST, RunFolder
 
 MAX_RUNS = 1000
 
@@ -59,7 +61,7 @@ class Run:
         steps = self.recipe.train.steps
         if self.step() != steps:
             return False
-        latest = self.folder / "latest_checkpointed_iteration.txt"
+        latest = self.folder / LATEST
         saves = (self.saved or self.recipe).checkpoint.every > 0
         return not saves or (latest.is_file() and latest.read_text().strip() == str(steps))
 
@@ -84,7 +86,7 @@ def combinations(files: Sequence[str], settings: Sequence[str]) -> list[Recipe]:
     recipes: dict[str, Recipe] = {}
     root = None
     with contextlib.redirect_stderr(io.StringIO()) as notes:
-        for seed, file, *values in itertools.product(seeds, files, *axes.values()):
+        for seed, file, values in itertools.product(seeds, files, itertools.product(*axes.values())):
             chosen = dict(zip(axes, values, strict=True))
             recipe = _load(file, chosen | seed, [*varied, *seed])
             root = root or recipe.output_dir
@@ -101,9 +103,9 @@ def combinations(files: Sequence[str], settings: Sequence[str]) -> list[Recipe]:
 def find_runs(recipes: Sequence[Recipe]) -> list[Run]:
     """Gives each recipe the run that has its settings, whatever an earlier sweep named it, or else its own folder."""
     root = recipes[0].output_dir.parent
-    if (root / "recipe.yaml").exists():
+    if RunFolder(root).holds_run():
         raise UserError(f"{root} holds a single run. Give the sweep a folder of its own with output_dir=FOLDER.")
-    saved = {file.parent: load_recipe(file) for file in sorted(root.glob("*/recipe.yaml"))}
+    saved = {file.parent: load_recipe(file) for file in sorted(root.glob(f"*/{RECIPE}"))}
     folders = {_identity(recipe): folder for folder, recipe in saved.items()}
     runs = []
     for recipe in recipes:

@@ -86,7 +86,9 @@ def train_all(runs: Sequence[Run], slots: Sequence[Slot], devices: int) -> Outco
         while (active or (waiting and not signals)) and len(signals) < 2:
             if waiting and free and not signals:
                 run, slot = waiting.popleft(), free.popleft()
-                active[_start(run, slot, devices)] = run, slot
+                active[child := _start(run, slot, devices)] = run, slot
+                if signals:  # it came while the child was starting
+                    child.process.terminate()
                 continue
             time.sleep(0.1)
             for child in [child for child in active if child.process.poll() is not None]:

@@ -23,7 +23,7 @@ method:
   name: grpo  # or, with a teacher: rlsd, rlrt, sdpo, srpo
 
 train:
-  steps: 20
+  steps: 30
   prompts_per_step: 4
   lr: 2.0e-5  # for a model of billions of parameters, start near 1.0e-6
 
