@@ -6,7 +6,7 @@ import time
 
 import typer
 
-from l2t.cli import compare, init, models, report, schema, sweep, train
+from l2t.cli import bench, compare, init, models, report, schema, score, sweep, train
 from l2t.errors import RunError, UserError
 
 app = typer.Typer(
@@ -22,10 +22,12 @@ app.command()(train.train)
 app.command()(train.resume)
 app.command("eval")(models.evaluate)
 app.command()(models.check)
+app.command()(score.score)
 app.command()(models.export)
 app.command()(sweep.sweep)
 app.command()(compare.compare)
 app.command()(report.report)
+app.command()(bench.bench)
 app.command()(init.init)
 app.command()(schema.schema)
 

@@ -26,7 +26,7 @@ class Layout(Protocol):
         """The tokens that the model computes for these sequences."""
 
     def split(self, sequences: list[list[int]], budget: int) -> list[list[int]]:
-        """The sequences' indices, pass by pass. Only a pass of one path through the tree, or one row, is over budget."""
+        """The sequences' indices, pass by pass. Only a sequence that is over budget by itself exceeds it."""
 
 
 class Tree:

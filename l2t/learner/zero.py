@@ -53,7 +53,7 @@ class FrozenModel:
     def __init__(self, policy: Policy, train: TrainConfig) -> None:
         self.policy = policy.requires_grad_(False)
         if train.zero_stage == 3:
-            self.engine = deepspeed.initialize(model=policy, config=_config(train, policy.model.dtype))[0].eval()
+            self.engine = deepspeed.initialize(model=policy, config=_config(train, policy.model.dtype))[0]
         else:
             self.engine = policy.to(ranks.device())
 

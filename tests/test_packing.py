@@ -1,0 +1,93 @@
+"""Prefix trees, passes and the attention over them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from l2t.learner import attention
+from l2t.learner.packing import Rows, Tree, balance
+
+sequences = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), min_size=1, max_size=12)
+
+
+@given(sequences)
+def test_a_tree_holds_each_prefix_once_and_shows_a_token_exactly_its_prefix(sequences):
+    pack = Tree().pack(sequences)
+    prefixes = {tuple(sequence[: n + 1]) for sequence in sequences for n in range(len(sequence))}
+    assert pack.tokens.shape[1] == Tree().size(sequences) == len(prefixes)
+    keys = torch.arange(len(prefixes))
+    for sequence, places in zip(sequences, pack.places, strict=True):
+        assert pack.positions[places].tolist() == list(range(len(sequence)))
+        for n, place in enumerate(places):
+            seen = attention.visible(torch.tensor(place), keys, pack.subtree_end, pack.positions, None)
+            assert pack.tokens[0, seen].tolist() == sequence[: n + 1]
+
+
+@pytest.mark.parametrize("layout", [Tree(), Rows()])
+@given(sequences, st.integers(1, 30))
+def test_passes_keep_to_the_budget(layout, sequences, budget):
+    passes = layout.split(sequences, budget)
+    assert sorted(i for indices in passes for i in indices) == list(range(len(sequences)))
+    for chosen in ([sequences[i] for i in indices] for indices in passes):
+        assert layout.size(chosen) <= max(budget, *map(len, chosen))
+
+
+def test_passes_are_cut_between_groups():
+    groups = [[group] * 50 + [sample] * 5 for group in range(4) for sample in range(10, 14)]
+    assert Tree().split(groups, 200) == [list(range(8)), list(range(8, 16))]
+
+
+@given(st.lists(st.integers(0, 1000), min_size=1, max_size=30), st.integers(1, 8))
+def test_balance_leaves_no_gap_larger_than_one_group(costs, bins):
+    chosen = balance(costs, bins)
+    assert sorted(i for indices in chosen for i in indices) == list(range(len(costs)))
+    loads = [sum(costs[i] for i in indices) for indices in chosen]
+    assert max(loads) - min(loads) <= max(costs)
+
+
+def stretched(sequences):
+    """A tree of several whole blocks, whose branches do not line up with them."""
+    long = [[token for token in sequence for _ in range(45)] for sequence in sequences]
+    return Tree().pack([*long, [9] * (-Tree().size(long) % attention.BLOCK + attention.BLOCK)])
+
+
+def dense_mask(pack, window):
+    nodes = torch.arange(len(pack.positions))
+    return attention.visible(nodes[:, None], nodes, pack.subtree_end, pack.positions, window)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("kind", [attention.Segmented, attention.Flex])
+@pytest.mark.parametrize("window", [None, 200])
+@settings(max_examples=4)
+@given(sequences.filter(lambda sequences: len(sequences) > 2))
+def test_attention_equals_that_under_the_dense_mask(kind, window, sequences):
+    pack = stretched(sequences)
+    generator = torch.Generator().manual_seed(0)
+    query, key, value = (torch.randn(1, heads, len(pack.positions), 16, generator=generator) for heads in (4, 2, 2))
+    expected = F.scaled_dot_product_attention(query, key, value, dense_mask(pack, window), enable_gqa=True)
+    actual = kind(pack.subtree_end, pack.positions, window, torch.float32)(query, key, value, None)
+    torch.testing.assert_close(actual, expected.transpose(1, 2), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("window", [None, 200])
+@given(sequences)
+def test_flex_visits_every_visible_block_and_unmasks_only_whole_ones(window, sequences):
+    """Without a GPU, FlexAttention ignores the lists of blocks, so they are checked by themselves."""
+    pack = stretched(sequences)
+    mask = attention.Flex(pack.subtree_end, pack.positions, window, torch.float32).mask
+    blocks = dense_mask(pack, window).unflatten(0, (-1, attention.BLOCK)).unflatten(2, (-1, attention.BLOCK))
+    assert mask.to_dense()[0, 0].bool()[blocks.any(3).any(1)].all()
+    for row, count in enumerate(mask.full_kv_num_blocks[0, 0]):
+        assert blocks[row, :, mask.full_kv_indices[0, 0, row, :count]].all()
+
+
+def test_the_cost_on_a_cpu_is_linear_in_the_pack():
+    def cost(groups):
+        pack = Tree().pack([[group] * 300 + [sample] * 40 for group in range(groups) for sample in range(100, 108)])
+        masks = attention.Segmented(pack.subtree_end, pack.positions, None, torch.float32).masks
+        return sum(mask.numel() for mask in masks)
+
+    assert cost(40) < 11 * cost(4)

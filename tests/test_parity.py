@@ -1,0 +1,135 @@
+"""The fast path gives the plain path's loss, gradient and metrics. On a machine with a GPU, these run on it."""
+
+import pytest
+import torch
+
+from l2t.learner import head
+from l2t.learner.packing import Tree
+from l2t.learner.passes import Planner
+from l2t.learner.policy import Savings
+from tests.learning import learn, make_learner, move_student, random_batch, relative_error
+
+pytestmark = [pytest.mark.usefixtures("lone_rank"), pytest.mark.device]
+
+TOLERANCE = 1e-4
+COSTS = ("perf/computed_tokens", "perf/mfu", "global_seqlen/")
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(head, "CHUNK_LOGITS", dict.fromkeys(head.CHUNK_LOGITS, 259 * 7))
+
+
+def pair(model, *overrides):
+    return [move_student(make_learner(model, *overrides, f"train.fast_path={fast}")) for fast in (True, False)]
+
+
+def assert_same(fast, plain, batch):
+    (gradient, metrics), (expected, expected_metrics) = learn(fast, batch), learn(plain, batch)
+    assert (gradient - expected).norm() <= TOLERANCE * expected.norm()
+    results = [{k: v for k, v in each.items() if not k.startswith(COSTS)} for each in (metrics, expected_metrics)]
+    assert results[0] == pytest.approx(results[1], rel=1e-3, abs=1e-5)
+    return expected, metrics, expected_metrics
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "llama"])
+@pytest.mark.parametrize("tied", [True, False])
+def test_random_trees_at_any_token_budget(tiny, architecture, tied):
+    fast, plain = pair(tiny(architecture, tie_word_embeddings=tied), "method.name=rlsd", "rollout.temperature=0.7")
+    assert fast.student.policy.savings == Savings(tree=True, lazy_head=True)
+    for seed, budget in enumerate([1, 25, 60, 4096]):
+        fast.planner = Planner(Tree(), budget)
+        gradient, _, _ = assert_same(fast, plain, random_batch(seed))
+        assert gradient.norm() > 0
+
+
+def test_a_tree_of_many_attention_blocks(tiny):
+    fast, plain = pair(tiny("qwen3"))
+    _, metrics, plain_metrics = assert_same(fast, plain, random_batch(3, [[0, 1] * 8] * 6, stem=700))
+    assert 512 < metrics["perf/computed_tokens"] < plain_metrics["perf/computed_tokens"] / 10
+
+
+@pytest.mark.parametrize("teacher", ["frozen", "ema", "trust_region"])
+@pytest.mark.parametrize("method", ["rlsd", "rlrt", "sdpo", "srpo"])
+def test_every_method_and_teacher(tiny, method, teacher):
+    settings = [f"method.name={method}", f"method.teacher={{update: {teacher}, rate: 0.4}}"]
+    fast, plain = pair(tiny("qwen3"), *settings, "train.max_tokens_per_pass=50")
+    gradient, _, _ = assert_same(fast, plain, random_batch(1))
+    untaught, metrics, _ = assert_same(fast, plain, random_batch(1, contexts=0))
+    assert relative_error(untaught, gradient) > 1e-3
+    assert (untaught.norm() == 0) == (method == "sdpo")
+    assert torch.tensor(list(metrics.values())).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "method.name=grpo method.reduction=token_mean",
+        "method.name=grpo method.kl_coef=0.3",
+        "method.name=sdpo method.reduction=token_mean method.kl_coef=0.3 method.top_k=5",
+        "method.name=srpo method.top_k=null method.alpha=0.25",
+        "method.name=srpo method.top_k=1000",
+        "method.name=srpo model.lora.rank=4",
+        "method.name=rlsd model.lora.rank=4 method.kl_coef=0.3",
+    ],
+)
+def test_options(tiny, settings):
+    fast, plain = pair(tiny("qwen3"), *settings.split(), "train.max_tokens_per_pass=50")
+    gradient, _, _ = assert_same(fast, plain, random_batch(2))
+    assert gradient.norm() > 0
+
+
+def test_later_updates_use_the_log_probabilities_of_the_start_of_the_step(tiny):
+    fast, plain = pair(tiny("qwen3"), "method.name=srpo", "train.prompts_per_update=1", "train.lr=1e-4")
+    (gradient, metrics), (expected, plain_metrics) = learn(fast, random_batch(4)), learn(plain, random_batch(4))
+    assert abs(metrics["actor/ppo_kl"]) > 1e-4
+    assert metrics["actor/ppo_kl"] == pytest.approx(plain_metrics["actor/ppo_kl"], rel=0.02)
+    assert relative_error(gradient, expected) < 1e-3  # Adam magnifies rounding where a gradient is near 0
+
+
+@pytest.mark.parametrize(
+    ("architecture", "tree"), [("mistral", True), ("gemma3", True), ("moe", True), ("hybrid", False)]
+)
+def test_other_architectures(tiny, capsys, architecture, tree):
+    fast, plain = pair(tiny(architecture), "method.name=srpo")
+    assert fast.student.policy.savings == Savings(tree=tree, lazy_head=True)
+    assert ("plain rows" in capsys.readouterr().err) != tree
+    assert_same(fast, plain, random_batch(5, stem=200))
+
+
+def test_a_model_that_scales_its_logits_runs_its_own_head(tiny, capsys):
+    fast, plain = pair(tiny("llama", model_type="granite", logits_scaling=3.0))
+    assert fast.student.policy.savings == Savings(tree=True, lazy_head=False)
+    assert "its own output head" in capsys.readouterr().err
+    assert_same(fast, plain, random_batch(6))
+
+
+def test_the_probe_catches_what_the_config_does_not_declare(tiny, capsys, monkeypatch):
+    monkeypatch.setattr("l2t.learner.probe._check_config", lambda policy: None)
+    assert not make_learner(tiny("hybrid")).student.policy.savings.tree
+    assert "logits would differ" in capsys.readouterr().err
+
+
+def test_gradient_checkpointing_recomputes_layers_and_changes_nothing(tiny):
+    model, calls = tiny("qwen3", attention_dropout=0.5), []
+    fast = move_student(make_learner(model, "train.gradient_checkpointing=true", "train.diagnostic_fraction=0.01"))
+    fast.student.policy.model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+    assert_same(fast, move_student(make_learner(model, "train.fast_path=false")), random_batch(7, [[0, 1, 1]]))
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("offload", [False, True])
+def test_bfloat16_stays_close_to_float32(tiny, stage, offload):
+    settings = ["method.name=srpo", "train.max_tokens_per_pass=50"]
+    half = make_learner(
+        tiny("qwen3"),
+        *settings,
+        "model.dtype=bfloat16",
+        f"train.zero_stage={stage}",
+        f"train.offload_optimizer={offload}",
+    )
+    assert half.student.policy.savings.tree
+    assert half.student.policy.model.model.rotary_emb.inv_freq.dtype == torch.float32
+    expected, _ = learn(make_learner(tiny("qwen3"), *settings, "train.fast_path=false"), random_batch(8))
+    assert relative_error(learn(half, random_batch(8))[0], expected) < 0.05
