@@ -26,10 +26,11 @@ def tune_process() -> None:
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.set_deterministic_debug_mode("error")
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, -1)
+        trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, -1)
+        # Larger blocks still go back to the system, or they would fragment the heap. Old glibc allows only 32 MiB.
+        if not mallopt(mmap_threshold, 2**28):
+            mallopt(mmap_threshold, 2**25)
 
 
 def compute_dtype(setting: str) -> torch.dtype:
@@ -40,6 +41,10 @@ def compute_dtype(setting: str) -> torch.dtype:
     else:  # torch has no public way to ask this of a CPU
         native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     return torch.bfloat16 if native else torch.float32
+
+
+def pass_budget(setting: int | None) -> int:
+    return setting or (4096 if torch.cuda.is_available() else 2048)
 
 
 def describe_devices() -> str:

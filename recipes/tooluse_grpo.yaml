@@ -7,5 +7,5 @@ data:
 rollout:
   max_new_tokens: 24
 train:
-  steps: 20
+  steps: 30
   lr: 2.0e-5

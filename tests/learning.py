@@ -18,8 +18,8 @@ TRANSPARENT = ["train.betas=[0, 0.999]", "train.max_grad_norm=1e9", "train.lr=0"
 
 
 def make_learner(model, *overrides):
-    settings = [f"model.path={model}", "model.dtype=float32", "data.train=builtin:tooluse", *TRANSPARENT]
-    recipe = load_recipe(None, [*settings, *overrides])
+    settings = [f"model.path={model}", "model.dtype=float32", "data.train=builtin:tooluse", "train.compile=false"]
+    recipe = load_recipe(None, [*settings, *TRANSPARENT, *overrides])
     method = build_method(recipe.method)
     return Learner(recipe, method, Cast(recipe, method, list(range(10, 34))))
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from transformers import GenerationConfig, TopPLogitsWarper
 
 from l2t.errors import RunError, Stopped
+from l2t.learner.models import merged_weights
 from l2t.rollout import decoding, shared_decoder
 from l2t.rollout.draw import draw
 from l2t.rollout.sampler import EngineSettings, Request
@@ -32,7 +33,7 @@ REQUESTS = [
 def start(folder, model, device="cpu", dtype=torch.float32, stops=STOPS, max_length=512):
     model.config.save_pretrained(folder)
     engine = TransformersSampler(EngineSettings(str(folder), False, dtype, torch.device(device), stops, max_length))
-    engine.load_weights(model.named_parameters())
+    engine.load_weights(merged_weights(model))
     return engine
 
 
@@ -101,7 +102,7 @@ def test_other_attention_layers(tmp_path, changes):
     assert errors(model, REQUESTS, engine.sample(REQUESTS)).max() < 1e-4
 
 
-def test_saved_buffers_come_from_the_checkpoint(tmp_path):
+def test_saved_buffers_come_with_the_weights(tmp_path):
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "num_dense_layers": 0}
     model = tiny_model("hybrid", model_type="lfm2_moe", **experts)
     model.model.layers[0].feed_forward.expert_bias.copy_(torch.tensor([5.0, 0, 0, 5]))

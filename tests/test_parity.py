@@ -133,3 +133,21 @@ def test_bfloat16_stays_close_to_float32(tiny, stage, offload):
     assert half.student.policy.model.model.rotary_emb.inv_freq.dtype == torch.float32
     expected, _ = learn(make_learner(tiny("qwen3"), *settings, "train.fast_path=false"), random_batch(8))
     assert relative_error(learn(half, random_batch(8))[0], expected) < 0.05
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        ("qwen3", "method.name=srpo"),
+        ("qwen3", "method.name=srpo train.gradient_checkpointing=true"),
+        ("llama", "method.name=srpo model.lora.rank=4 method.kl_coef=0.1"),
+        ("gemma3", "method.name=grpo"),
+        ("moe", "method.name=grpo"),
+    ],
+)
+def test_compiled_layers(tiny, architecture, settings):
+    fast, plain = pair(tiny(architecture), *settings.split(), "train.compile=true", "train.max_tokens_per_pass=400")
+    assert fast.student.policy.savings.compiled or architecture == "moe"
+    assert_same(fast, plain, random_batch(9, stem=500))

@@ -33,7 +33,7 @@ def resume(run: Run = None, overrides: Overrides = None, devices: Devices = 1) -
 
     spread_over(devices)
     if run and "=" in run and not os.path.exists(run):  # noqa: PTH110  (unlike Path's, it accepts any length)
-        run, overrides = None, [run, *(overrides or [])]
+        overrides, run = [run, *(overrides or [])], None
     _run(resumed_run(run, overrides or []))
 
 

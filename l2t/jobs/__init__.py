@@ -4,17 +4,20 @@ import logging
 import os
 import warnings
 
-from l2t import ranks
-
 # Libraries read these as they are imported. A user's own values win.
 _DEFAULTS = {
     "DISABLE_SAFETENSORS_CONVERSION": "1",  # Transformers would ask a web service to convert a pickled model
-    "DS_ACCELERATOR": ranks.device().type,
+    "GOMP_SPINCOUNT": "3000",  # with longer spinning, one other busy program slows a step tenfold
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_VERBOSITY": "error",
+    "THP_MEM_ALLOC_ENABLE": "1",  # torch asks for huge pages for large CPU tensors: far fewer page faults
     "TRANSFORMERS_VERBOSITY": "error",
 }
 for _name, _value in _DEFAULTS.items():
     os.environ.setdefault(_name, _value)
+
+from l2t import ranks  # noqa: E402  (imports torch, which must see the variables above)
+
+os.environ.setdefault("DS_ACCELERATOR", ranks.device().type)
 logging.getLogger("DeepSpeed").disabled = True
 warnings.filterwarnings("ignore", module=r"(deepspeed|peft|torch|transformers)\b")

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 from l2t.chat import Chat, loading
 from l2t.errors import UserError
 from l2t.learner.models import add_adapter
-from l2t.machine import compute_dtype
+from l2t.machine import compute_dtype, pass_budget
 from l2t.methods import build_method
 from l2t.metrics.terminal import inert
 from l2t.recipe.load import plugin_files
@@ -71,7 +71,7 @@ def _memory(recipe: Recipe, chat: Chat, teacher: TeacherConfig | None, devices: 
     inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
     layer = width * (16 * config.hidden_size + 4 * inner)
     kept = width * config.hidden_size if train.gradient_checkpointing else layer
-    tokens = max(train.max_tokens_per_pass, recipe.rollout.max_new_tokens)
+    tokens = max(pass_budget(train.max_tokens_per_pass), recipe.rollout.max_new_tokens)
     parts = {
         "weights": copies * total * width / (devices if train.zero_stage == 3 else 1),
         "gradients": 4 * trained / (devices if train.zero_stage > 1 else 1),

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 NAME = "l2t_tree"
@@ -41,15 +41,21 @@ class Segmented:
         self.keys = torch.cat(keys)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        # The weights are computed again in the backward pass: kept, they would grow with the square of the depth.
+        scale = scale or query.shape[-1] ** -0.5
+        return checkpoint(self._attend, query, key, value, scale, use_reentrant=False, preserve_rng_state=False)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """Matrix products, which in bfloat16 take a quarter of the time of torch's fused CPU kernel."""
         heights, widths = zip(*(mask.shape for mask in self.masks), strict=True)
-        keys, values = (states.transpose(1, 2).index_select(1, self.keys).split(widths, 1) for states in (key, value))
-        outputs = [
-            F.scaled_dot_product_attention(
-                q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, scale=scale, enable_gqa=True
-            ).transpose(1, 2)
-            for q, k, v, mask in zip(query.transpose(1, 2).split(heights, 1), keys, values, self.masks, strict=True)
-        ]
-        return torch.cat(outputs, 1)
+        heads, shared_heads = query.shape[1], key.shape[1]
+        keys, values = (states[0].transpose(0, 1).index_select(0, self.keys).split(widths) for states in (key, value))
+        outputs = []
+        for q, k, v, mask in zip(query[0].split(heights, 1), keys, values, self.masks, strict=True):
+            rows = q.reshape(shared_heads, -1, q.shape[-1])  # the query heads of each key head, end to end
+            scores = torch.baddbmm(mask.repeat(heads // shared_heads, 1), rows, k.permute(1, 2, 0), alpha=scale)
+            outputs.append((scores.softmax(-1) @ v.transpose(0, 1)).view(heads, len(mask), -1).transpose(0, 1))
+        return torch.cat(outputs)[None]
 
 
 class Flex:
@@ -73,13 +79,17 @@ class Flex:
         )
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        attend = _compiled_flex() if query.is_cuda else flex_attention
+        inline = torch.compiler.is_compiling() or not query.is_cuda  # a compiled layer compiles it along with the rest
+        attend: Callable[..., Any] = flex_attention if inline else _compiled_flex()
         return attend(query, key, value, block_mask=self.mask, scale=scale, enable_gqa=True).transpose(1, 2)
 
 
 @functools.cache
 def _compiled_flex() -> Callable[..., Any]:
-    return torch.compile(flex_attention, dynamic=True)
+    # Each model, window and gradient mode is compiled apart. Past the limit, `fullgraph` raises instead of running
+    # FlexAttention unfused, whose memory is quadratic in the pack.
+    torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, 64)
+    return torch.compile(flex_attention, dynamic=True, fullgraph=True)
 
 
 def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from l2t.learner.average import MovingAverage
-from l2t.learner.models import ADAPTER, add_adapter, fingerprint, load_model, save_model
+from l2t.learner.models import ADAPTER, add_adapter, fingerprint, load_model, save_adapter, save_model
 from l2t.learner.passes import Mixture, Run
 from l2t.learner.policy import Output, Policy, Text
 from l2t.learner.probe import choose_savings
@@ -37,11 +36,13 @@ class Cast:
         if self.adapted and teacher and teacher.update == "ema":
             self.adapted.add_adapter(AVERAGE, self.adapted.peft_config[ADAPTER], autocast_adapter_dtype=False)
             self.adapted.eval()
-        if self.train.gradient_checkpointing:
-            _checkpoint_layers(model)
         self.student = TrainedModel(Policy(model), self.train)
+        if self.train.gradient_checkpointing:
+            self.student.policy.checkpoint_layers()
         if self.train.fast_path:
-            self.student.policy.use(choose_savings(self.student.policy, self.student.run, probe_tokens))
+            # ZeRO-3 swaps weights in hooks inside a layer, which the compiler cannot follow.
+            may_compile = self.train.compile and self.train.zero_stage < 3 and model.device.type == "cuda"
+            self.student.policy.use(choose_savings(self.student.policy, self.student.run, probe_tokens, may_compile))
 
         self.average: MovingAverage | None = None
         self.reference: Mixture = [(1.0, self._initial)] if method.config.kl_coef else []
@@ -55,7 +56,10 @@ class Cast:
 
     def save(self, folder: Path) -> None:
         """The initial model is not saved: a resume loads it again, and checks its fingerprint."""
-        save_model(self.adapted or self.student.policy.model, folder / "model")
+        if self.adapted:
+            save_adapter(self.adapted, folder / "model")
+        else:
+            save_model(self.student.policy.model, folder / "model")
         self.student.save(folder)
         if self.average:
             self.average.save(folder / "teacher.safetensors")
@@ -102,10 +106,3 @@ class Cast:
             yield
         finally:
             self.adapted.set_adapter(ADAPTER)
-
-
-def _checkpoint_layers(model: Any) -> None:
-    model.gradient_checkpointing_enable({"use_reentrant": False})
-    for module in model.modules():
-        if isinstance(module, GradientCheckpointingLayer):
-            module.training = True  # a layer checkpoints only then; its children, with the dropout, stay as they are

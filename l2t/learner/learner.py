@@ -13,7 +13,7 @@ from l2t.learner.head import Logits, Question, Reader
 from l2t.learner.passes import Planner, student_text, teacher_text
 from l2t.learner.policy import FILLER
 from l2t.learner.step import Step
-from l2t.machine import Stopwatch, memory_advice, peak_flops
+from l2t.machine import Stopwatch, memory_advice, pass_budget, peak_flops
 from l2t.methods import Method
 from l2t.methods.base import token_count
 from l2t.methods.objective import Objective, Readout
@@ -28,7 +28,7 @@ class Learner:
     def __init__(self, recipe: Recipe, method: Method[Any], cast: Cast) -> None:
         self.recipe, self.method, self.cast, self.student = recipe, method, cast, cast.student
         policy = cast.student.policy
-        self.planner = Planner(policy.savings.layout, recipe.train.max_tokens_per_pass)
+        self.planner = Planner(policy.savings.layout, pass_budget(recipe.train.max_tokens_per_pass))
         self.reader = Reader(method, recipe.rollout.temperature, policy.text_config.vocab_size, recipe.train.fast_path)
         self.skipped_in_a_row = 0
 

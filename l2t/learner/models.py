@@ -81,6 +81,8 @@ def merged_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
                 change = up @ down * layer.scaling[ADAPTER]
                 weight = (weight + (change.T if layer.fan_in_fan_out else change)).to(weight.dtype)
             yield name.replace(".base_layer.", "."), weight
+    saved = model.state_dict().keys()
+    yield from ((name, buffer) for name, buffer in model.named_buffers() if name in saved)  # such as a router's bias
 
 
 def fingerprint(model: Any) -> str:
@@ -92,13 +94,20 @@ def fingerprint(model: Any) -> str:
 
 
 def save_model(model: Any, folder: Path) -> None:
-    """Writes the trained weights for Transformers or, given PEFT's handle, the adapter. Every rank calls this."""
-    weights = {}
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
-            with gathered([parameter]):
-                if ranks.rank() == 0:
-                    weights[name] = parameter.detach().to("cpu", copy=True)
+    """Writes a folder for Transformers. Every rank calls this."""
+    weights = _on_leader(merged_weights(model))
     if ranks.rank() == 0:
-        options = {"selected_adapters": [ADAPTER], "save_embedding_layers": False}
-        model.save_pretrained(folder, state_dict=weights, **options if hasattr(model, "peft_config") else {})
+        model.save_pretrained(folder, state_dict=weights)
+
+
+def save_adapter(adapted: Any, folder: Path) -> None:
+    """Writes a folder for PEFT, given its handle. Every rank calls this."""
+    trained = {name: parameter for name, parameter in adapted.named_parameters() if parameter.requires_grad}
+    with gathered(trained.values()):
+        weights = _on_leader(trained.items())
+    if ranks.rank() == 0:
+        adapted.save_pretrained(folder, state_dict=weights, selected_adapters=[ADAPTER], save_embedding_layers=False)
+
+
+def _on_leader(weights: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    return {name: weight.detach().to("cpu", copy=True) for name, weight in weights if ranks.rank() == 0}

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from l2t.learner import attention
 from l2t.learner.models import whole_shape
@@ -35,6 +36,7 @@ class Savings:
 
     tree: bool  # shared prefixes are computed once
     lazy_head: bool  # the output head runs on sampled tokens only, in chunks
+    compiled: bool = False  # torch.compile fuses each layer's small operations
 
     @property
     def layout(self) -> Layout:
@@ -69,6 +71,15 @@ class Policy(nn.Module):
     def use(self, savings: Savings) -> None:
         self.savings = savings
         self.model.set_attn_implementation(attention.NAME if savings.tree else self.own_attention)
+        for layer in self._layers():
+            vars(layer).pop("forward", None)
+            if savings.compiled:  # the layers share their code, so it is compiled once
+                layer.forward = torch.compile(layer.forward, dynamic=True)
+
+    def checkpoint_layers(self) -> None:
+        self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        for layer in self._layers():
+            layer.training = True  # a layer checkpoints only then; its children, with the dropout, stay as they are
 
     def forward(self, texts: list[Text]) -> tuple[Tensor, ...]:
         """States, nodes and the head's weights. ZeRO-3 needs them as plain tensors; `run` puts them together."""
@@ -108,6 +119,9 @@ class Policy(nn.Module):
         window = getattr(self.text_config, "sliding_window", None)
         kinds = getattr(self.text_config, "layer_types", None) or ["sliding_attention"]
         return {window if kind == "sliding_attention" else None for kind in kinds}
+
+    def _layers(self) -> list[Any]:
+        return [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
     def _tree_inputs(self, pack: Pack) -> dict[str, Any]:
         assert pack.positions is not None and pack.subtree_end is not None

@@ -18,7 +18,7 @@ SAMPLE_TEXT = "The first train left at nine, and the second one followed it to t
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.08}
 
 
-def choose_savings(policy: Policy, run: Run, sample: list[int]) -> Savings:
+def choose_savings(policy: Policy, run: Run, sample: list[int], may_compile: bool) -> Savings:
     """`run` runs the policy, and `sample` is the tokens of `SAMPLE_TEXT`."""
     third = len(sample) // 3
     branches = [sample, sample[:third] + sample[2 * third :], sample[:1] + sample[third:]]
@@ -31,26 +31,28 @@ def choose_savings(policy: Policy, run: Run, sample: list[int]) -> Savings:
         values = output.head(output.states).float()
         return values - values.mean(-1, keepdim=True)
 
-    def check_head() -> None:
-        _compare("logits", logits(Savings(tree=False, lazy_head=True)), expected, policy.model.dtype)
-
-    def check_tree() -> None:
-        _check_config(policy)
-        if policy.model.device.type == "cuda":
-            _check_flex_gradient(policy)
-        _compare("logits", logits(Savings(tree=True, lazy_head=lazy_head)), expected, policy.model.dtype)
+    def check(savings: Savings) -> None:
+        if savings.tree and not savings.compiled:
+            _check_config(policy)
+            if policy.model.device.type == "cuda":
+                _check_flex_gradient(policy)
+        _compare("logits", logits(savings), expected, policy.model.dtype)
 
     expected = logits(PLAIN)
-    lazy_head = _passes(check_head, "runs its own output head on every token")
-    return Savings(_passes(check_tree, "trains on plain rows, without shared prefixes"), lazy_head)
+    head = _passes(check, Savings(tree=False, lazy_head=True), "runs its own output head on every token")
+    tree = _passes(check, Savings(tree=True, lazy_head=head), "trains on plain rows, without shared prefixes")
+    compiled = tree and may_compile and _passes(check, Savings(tree, head, compiled=True), "runs uncompiled")
+    return Savings(tree, head, compiled)
 
 
-def _passes(check: Callable[[], None], consequence: str) -> bool:
+def _passes(check: Callable[[Savings], None], savings: Savings, consequence: str) -> bool:
     reason = ""
     try:
-        check()
+        check(savings)
     except Unsupported as error:
         reason = str(error)
+    except torch._dynamo.exc.TorchDynamoException as error:  # torch has no public base for its compiler's errors
+        reason = f"compiling failed ({str(error).strip().splitlines()[0]})"
     if reason := max(ranks.gather(reason)):
         note(f"This model {consequence}, because {reason}. The gradient is the same, but it takes longer.")
     return not reason
@@ -84,11 +86,9 @@ def _check_flex_gradient(policy: Policy) -> None:
     gradients = []
     for kind in (attention.Flex, attention.Segmented):
         attend = kind(pack.subtree_end.to(device), pack.positions.to(device), None, dtype)
-        try:
-            output = attend(*(x.transpose(1, 2) for x in inputs), scale=width**-0.5)
-            gradients.append(torch.cat([g.flatten() for g in torch.autograd.grad(output.square().sum(), inputs)]))
-        except torch._dynamo.exc.TorchDynamoException as error:  # torch has no public base for compiler errors
-            raise Unsupported(f"FlexAttention did not compile ({str(error).splitlines()[0]})") from error
+        query, key, value = (x.transpose(1, 2) for x in inputs)
+        output = attend(query, key, value, width**-0.5)
+        gradients.append(torch.cat([g.flatten() for g in torch.autograd.grad(output.square().sum(), inputs)]))
     _compare("attention gradients", gradients[0].float(), gradients[1].float(), dtype)
 
 

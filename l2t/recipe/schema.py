@@ -89,7 +89,7 @@ class RolloutConfig(Section):
     """The size of a group."""
     max_new_tokens: int = Field(default=512, ge=1)
     """The longest response."""
-    temperature: float = Field(default=1.0, gt=0)
+    temperature: float = Field(default=1.0, ge=0.01, le=2)
     """The sampling temperature, which the trainer's and the teacher's probabilities use too."""
     tensor_parallel: int = Field(default=1, ge=1)
     """Devices that share one copy of the model in vLLM."""
@@ -122,10 +122,12 @@ class TrainConfig(Section):
     """Keep the optimizer and the master weights in CPU memory."""
     gradient_checkpointing: bool = False
     """Recompute each layer in the backward pass: far less memory for about a third more time."""
-    max_tokens_per_pass: int = Field(default=4096, ge=1)
-    """Bounds memory and never changes the gradient. A longer sequence gets a pass of its own."""
+    max_tokens_per_pass: int | None = Field(default=None, ge=1)
+    """Bounds memory, never changes the gradient: 2048 on a CPU, 4096 on a GPU. A longer sequence gets its own pass."""
     fast_path: bool = True
     """False trains on plain rows with none of the savings: the same gradient, more slowly."""
+    compile: bool = True
+    """On a GPU, under ZeRO 1 or 2, compile the fast path's layers: a slower first step, and faster ones after it."""
     diagnostic_fraction: float = Field(default=0.25, gt=0, le=1)
     """The share of a step's groups, at least one, on which entropy and sampler mismatch are measured."""
     max_skipped_updates: int = Field(default=3, ge=1)
@@ -147,7 +149,7 @@ class ValidationConfig(Section):
     """The n of `mean@n`."""
     max_prompts: int | None = Field(default=None, ge=1)
     """Use only this many questions, spread evenly over the set. They never depend on the seed."""
-    temperature: float = Field(default=0.6, ge=0)
+    temperature: float = Field(default=0.6, ge=0, le=2)
     """The sampling temperature; 0 takes the most likely token."""
     top_p: float = Field(default=0.95, gt=0, le=1)
     """Sample from the most likely tokens that together have this probability."""

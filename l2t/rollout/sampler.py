@@ -48,7 +48,7 @@ class Sampler(Protocol):
     name: str
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
-        """Wake up, take whole tensors named as in the Transformers model's `named_parameters`, and drop all caches.
+        """Wake up, take whole tensors named as in the Transformers model's `state_dict`, and drop all caches.
 
         A tied output head is not among them. A tensor is valid only until the next is asked for, and since
         producing them may involve every rank, the engine must exhaust the iterable.

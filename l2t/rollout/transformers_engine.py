@@ -28,7 +28,7 @@ class TransformersSampler:
     def __init__(self, settings: EngineSettings) -> None:
         self.settings = settings
         self.model = _empty_model(settings)
-        self.names = {name for name, _ in self.model.named_parameters()}
+        self.names = self.model.state_dict().keys() - self.model.all_tied_weights_keys.keys()
         token_bytes = enable_sharing(self.model)
         self.shares_prompts = token_bytes is not None
         self.cache_tokens = _cache_bytes(self.model, settings) // (token_bytes or _estimate_token_bytes(self.model))
@@ -39,7 +39,7 @@ class TransformersSampler:
     @torch.no_grad()
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         self.awake = False
-        parameters = dict(self.model.named_parameters())
+        parameters = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
         loaded = set()
         for name, tensor in weights:
             loaded.add(name)
@@ -119,10 +119,6 @@ def _empty_model(settings: EngineSettings) -> PreTrainedModel:
     with no_init_weights(), settings.device:
         model = AutoModelForCausalLM.from_config(config, dtype=settings.dtype, trust_remote_code=trust)
     model.tie_weights()
-    if model.state_dict().keys() & dict(model.named_buffers()).keys():
-        # Saved buffers, such as a router's bias, are no parameters, so `load_weights` will never bring them.
-        del model
-        model = AutoModelForCausalLM.from_pretrained(path, dtype=settings.dtype, trust_remote_code=trust)
     return model.to(settings.device).eval().requires_grad_(False)
 
 

@@ -85,7 +85,7 @@ class RunFolder:
         candidates = [saved for saved in self.checkpoints() if marker is None or saved.step <= int(marker)]
         if marker and self.checkpoint(int(marker)) not in candidates:
             candidates.append(self.checkpoint(int(marker)))
-        flaws = []
+        flaws: list[str] = []
         for saved in reversed(candidates):
             if (flaw := saved.flaw(within)) is None:
                 for message in flaws:

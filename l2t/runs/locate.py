@@ -8,6 +8,7 @@ from pathlib import Path
 from l2t.errors import UserError
 from l2t.notes import note
 from l2t.recipe.load import flatten, load_recipe
+from l2t.recipe.paths import find_recipe
 from l2t.recipe.schema import Recipe
 from l2t.runs.checkpoint import RECIPE, Checkpoint
 from l2t.runs.folder import RunFolder
@@ -44,10 +45,11 @@ def resumed_run(run: str | None, overrides: list[str]) -> Start:
     path = Path(run).expanduser() if run else _newest_run()
     file = None
     if not path.is_dir():
-        if not path.exists() and path.suffix not in (".yaml", ".yml") and len(path.parts) > 1:
-            raise UserError(f"there is no run at {path}. Start one with `l2t train`.")
-        file = path
-        path = path.parent if _in_run(path) else load_recipe(path, overrides).output_dir
+        try:
+            file = find_recipe(path)
+        except UserError:
+            raise UserError(f"there is no run or recipe at {path}. Start a run with `l2t train`.") from None
+        path = path.parent if _in_run(path) else load_recipe(file, overrides).output_dir
     checkpoint = Checkpoint.at(path.absolute())
     folder = RunFolder(checkpoint.path.parent if checkpoint else path)
     if not (folder.path / RECIPE).is_file():

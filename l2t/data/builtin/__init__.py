@@ -7,7 +7,7 @@ from l2t.data.builtin import arithmetic, mcq, tooluse
 from l2t.errors import UserError
 from l2t.types import Row
 
-GENERATORS: dict[str, Callable[[random.Random], Iterator[Row]]] = {
+GENERATORS: dict[str, Callable[[], Iterator[Row]]] = {
     "tooluse": tooluse.rows,
     "mcq": mcq.rows,
     "math": arithmetic.rows,
@@ -20,7 +20,6 @@ def generate(name: str, split: str) -> list[Row]:
     if name not in GENERATORS:
         known = ", ".join(f"builtin:{known}" for known in GENERATORS)
         raise UserError(f"data.{split}: there is no builtin:{name}. Use one of {known}.")
-    draw = random.Random(name)
-    rows = [row | {"kind": name, "dataset": name} for row in GENERATORS[name](draw)]
-    draw.shuffle(rows)
+    rows = [row | {"kind": name, "dataset": name} for row in GENERATORS[name]()]
+    random.Random(name).shuffle(rows)
     return rows[:VALIDATION_ROWS] if split == "val" else rows[VALIDATION_ROWS:]

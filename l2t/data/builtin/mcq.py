@@ -1,43 +1,26 @@
-"""Four-way multiple choice: which word belongs to a category. Guessing in the right format earns 0.25."""
+"""Four-way multiple choice: which category a word belongs to. Guessing in the right format earns 0.25."""
 
-import random
 from collections.abc import Iterator
+from itertools import product
 
+from l2t.data.builtin.conversation import conversation
 from l2t.types import Row
 
-CATEGORIES = {
-    "an animal": "dog cat horse lion tiger rabbit sheep wolf",
-    "a fruit": "apple banana cherry mango peach pear grape lemon",
-    "a color": "red blue green yellow purple pink brown black",
-    "a country": "France Japan Brazil Kenya Canada India Spain Egypt",
-    "a vehicle": "car bus truck train bicycle boat van tractor",
-    "a tool": "hammer saw drill wrench shovel screwdriver axe pliers",
+WORDS = {
+    "animal": "dog cat horse lion tiger rabbit sheep wolf bear goat mouse monkey zebra deer fox cow pig camel",
+    "food": "bread cheese rice pasta soup pizza butter cake salad honey yogurt noodles pie bacon cereal jam toast stew",
+    "color": "red blue green yellow purple pink brown black white gray violet beige crimson indigo teal maroon cyan",
+    "country": "Peru France Japan Brazil Kenya Canada India Spain Egypt Italy Mexico Norway Poland Greece Cuba Iran",
 }
+QUESTIONS = ("What kind of word is {}?", "Choose the category of this word: {}", "Which group holds the word {}?")
 SYSTEM = "Choose the right option, and reply with its letter in answer tags."
-EXAMPLES = """\
-Which of these is a drink?
-A: chair
-B: tea
-C: cloud
-D: shoe
-<answer>B</answer>
-
-Which of these is a planet?
-A: spoon
-B: piano
-C: grass
-D: Mars
-<answer>D</answer>
-
-"""
 
 
-def rows(draw: random.Random) -> Iterator[Row]:
-    questions = {}
-    while len(questions) < 1000:
-        categories = draw.sample(list(CATEGORIES), 4)
-        right = draw.randrange(4)
-        words = [draw.choice(CATEGORIES[category].split()) for category in categories]
-        options = "\n".join(f"{letter}: {word}" for letter, word in zip("ABCD", words, strict=True))
-        questions[f"Which of these is {categories[right]}?\n{options}"] = "ABCD"[right]
-    return ({"system": SYSTEM, "prompt": EXAMPLES + text, "answer": letter} for text, letter in questions.items())
+def rows() -> Iterator[Row]:
+    """The first word of each category is its worked example, and is never asked."""
+    options = "".join(f"\n{letter}: {category}" for letter, category in zip("ABCD", WORDS, strict=True))
+    words = {letter: listed.split() for letter, listed in zip("ABCD", WORDS.values(), strict=True)}
+    examples = [(QUESTIONS[0].format(words[letter][0]) + options, f"<answer>{letter}</answer>") for letter in "CADB"]
+    for letter, listed in words.items():
+        for word, question in product(listed[1:], QUESTIONS):
+            yield {"prompt": conversation(SYSTEM, examples, question.format(word) + options), "answer": letter}

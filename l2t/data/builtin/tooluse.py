@@ -1,10 +1,11 @@
 """Tool calls in ToolAlpaca's layout. A right answer needs the right tool of four, its parameter and its value."""
 
 import json
-import random
 from collections.abc import Iterator
+from itertools import product
 from typing import NamedTuple
 
+from l2t.data.builtin.conversation import conversation
 from l2t.types import Row
 
 
@@ -56,32 +57,23 @@ APPS = {
     ],
 }  # fmt: skip
 
-PROMPT = """\
-Answer the question by calling one of these tools.
-Name: {app}
-Documentation:
-getTime: Get the time in a zone.
-Parameters: {{"zone": "string"}}
-{documentation}
-
-Use the following format:
-Action: the name of the tool
-Action Input: its parameters, as JSON
-
-Question: What time is it in London?
-Action: getTime
-Action Input: {{"zone": "London"}}
-
-Begin!
-Question: {question}"""
+SYSTEM = "Answer the question by calling one of these tools.\nName: {app}\nDocumentation:\n{documentation}"
+EXAMPLE_VALUES = {CITIES: "London", TOPICS: "gardening", WORDS: "yellow", FOODS: "tomatoes"}
 
 
-def rows(draw: random.Random) -> Iterator[Row]:
+def rows() -> Iterator[Row]:
+    """Worked examples show an app's first two tools. The other two are known from the documentation alone."""
     for app, tools in APPS.items():
         documentation = "\n".join(f'{t.name}: {t.purpose}\nParameters: {{"{t.parameter}": "string"}}' for t in tools)
+        system = SYSTEM.format(app=app, documentation=documentation)
+        examples = [_example(tool, EXAMPLE_VALUES[tool.values]) for tool in tools[:2]]
         for tool in tools:
-            for value in tool.values.split():
-                answer = json.dumps([{"Action": tool.name, "Action_Input": json.dumps({tool.parameter: value})}])
-                for question in tool.questions:
-                    prompt = PROMPT.format(app=app, documentation=documentation, question=question.format(value))
-                    yield {"prompt": prompt, "answer": answer}
+            for value, question in product(tool.values.split(), tool.questions):
+                call = {"Action": tool.name, "Action_Input": json.dumps({tool.parameter: value})}
+                prompt = conversation(system, examples, f"Question: {question.format(value)}")
+                yield {"prompt": prompt, "answer": json.dumps([call])}
+
+
+def _example(tool: Tool, value: str) -> tuple[str, str]:
+    response = f"Action: {tool.name}\nAction Input: {json.dumps({tool.parameter: value})}"
+    return f"Question: {tool.questions[0].format(value)}", response

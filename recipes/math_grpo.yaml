@@ -1,0 +1,4 @@
+extends: tooluse_grpo.yaml
+data:
+  train: builtin:math
+  val: builtin:math

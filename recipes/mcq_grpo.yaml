@@ -1,0 +1,4 @@
+extends: tooluse_grpo.yaml
+data:
+  train: builtin:mcq
+  val: builtin:mcq

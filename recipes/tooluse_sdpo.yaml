@@ -1,0 +1,3 @@
+extends: tooluse_grpo.yaml
+method:
+  name: sdpo
