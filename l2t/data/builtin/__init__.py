@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Iterator
 
-from l2t.data.builtin import arithmetic, mcq, tooluse
+from l2t.data.builtin import arithmetic, mcq, shop, tooluse
 from l2t.errors import UserError
 from l2t.types import Row
 
@@ -11,6 +11,7 @@ GENERATORS: dict[str, Callable[[], Iterator[Row]]] = {
     "tooluse": tooluse.rows,
     "mcq": mcq.rows,
     "math": arithmetic.rows,
+    "shop": shop.rows,
 }
 VALIDATION_ROWS = 48
 

@@ -1,0 +1,39 @@
+"""The two shopping environments: the shop in this process, and a ShopSimulator server."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from l2t.recipe.envs import EnvConfig
+
+Difficulty = Literal["easy", "medium", "hard"]
+
+
+class ShopConfig(EnvConfig):
+    """A shop in this process. The agent searches, opens a product, picks its options and buys it."""
+
+    name: Literal["shop"] = "shop"
+    catalogue: str | None = Field(default=None, min_length=1)
+    """A file of products, in any format of data files. By default they are generated, for `builtin:shop`."""
+    difficulty: Difficulty = "easy"
+    """Of the generated catalogue and tasks: `medium` adds sizes and budgets, and `hard` says less in the request."""
+    page_size: int = Field(default=10, ge=1)
+    """Products on a page of search results."""
+    worked_example: bool = True
+    """Open with one short purchase as earlier turns. A small model needs it to learn the form of a call."""
+
+
+class ShopSimConfig(EnvConfig):
+    """A ShopSimulator server. Each episode leases one of its slots."""
+
+    name: Literal["shopsim"] = "shopsim"
+    url: str = Field(pattern=r"^https?://[^\s@?#/]+(/[^\s?#]*)?$")
+    """The server's address, such as `http://127.0.0.1:5700`."""
+    max_live_episodes: int = Field(default=16, ge=1)
+    """Episodes that each rank plays at once. Over all ranks they must fit into the server's slots."""
+    request_timeout_s: float = Field(default=30, gt=0, le=86400)
+    """How long to wait for a connection, and for a reply."""
+    slot_timeout_s: float = Field(default=120, gt=0, le=86400)
+    """How long a new episode waits for a free slot."""
+    retries: int = Field(default=4, ge=0)
+    """Further attempts, after growing pauses, at a request that is safe to send again."""
