@@ -1,6 +1,8 @@
 """Text to tokens and back. A prompt is tokenised once, and the sampler and the trainer get the same ids."""
 
 import contextlib
+import functools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +11,10 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from l2t.errors import UserError
 from l2t.recipe.schema import ModelConfig
+from l2t.rewards.text import encodable
 from l2t.types import Message, Task
+
+THINKING = re.compile(r"\A.*</think>\s*", re.DOTALL)  # some templates open the block in the prompt
 
 
 @contextlib.contextmanager
@@ -43,6 +48,8 @@ class Chat:
 
     def render(self, task: Task, appendix: str = "") -> str:
         """The prompt's text, with `appendix` at the end of the last user message."""
+        if not task.messages:  # an env's task that has not opened
+            return ""
         messages = _appended(task.messages, appendix) if appendix else task.messages
         if self.tokenizer.chat_template is None:  # a base model continues plain text
             return (self.tokenizer.bos_token or "") + "".join(f"{message['content']}\n\n" for message in messages)
@@ -59,8 +66,19 @@ class Chat:
     def tokenize(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
-    def decode(self, tokens: list[int]) -> str:
-        return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    def decode(self, tokens: list[int], keep_special: bool = False) -> str:
+        return self.tokenizer.decode(tokens, skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False)
+
+    def defuse(self, text: str) -> str:
+        """Puts a space into whatever spells a control token, so that the text can only ever be read as text."""
+        return self._control_start.sub(r"\g<0> ", encodable(text))
+
+    @functools.cached_property
+    def _control_start(self) -> re.Pattern[str]:
+        """The first character of a token that is special or that the template writes, such as Qwen's <tool_call>."""
+        added, template = self.tokenizer.added_tokens_decoder.values(), str(self.tokenizer.chat_template)
+        controls = [t.content for t in added if t.content.strip() and (t.special or t.content in template)]
+        return re.compile(f"(?={'|'.join(map(re.escape, controls)) or '(?!)'}).", re.DOTALL)
 
     def lengths(self, texts: list[str]) -> list[int]:
         """Token counts, on all cores, a slice at a time to bound memory."""

@@ -1,6 +1,7 @@
 """The training loop."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from l2t import ranks
 from l2t.errors import Stopped
@@ -8,16 +9,18 @@ from l2t.learner.learner import Learner
 from l2t.learner.models import merged_weights
 from l2t.machine import Stopwatch, memory_metrics
 from l2t.methods.batch import build_batch
+from l2t.metrics.episodes import agent_timings, episode_metrics, selection_metrics
 from l2t.metrics.history import STEP
 from l2t.metrics.mismatch import mismatch_metrics
 from l2t.metrics.step import group_metrics, speed_metrics
 from l2t.metrics.validation import validation_metrics
 from l2t.recipe.schema import Recipe
+from l2t.rollout.filter import select_groups
 from l2t.rollout.questions import Questions
 from l2t.rollout.rollouts import Rollouts
 from l2t.runs.journal import Journal
 from l2t.runs.saver import Saver
-from l2t.types import Batch, Group, Metrics, Sample, Trace
+from l2t.types import Batch, Group, Metrics, Sample, Selection, Trace
 
 
 @dataclass
@@ -29,7 +32,7 @@ class Trainer:
     saver: Saver
     journal: Journal
     step: int = 0  # steps whose updates are done
-    position: int = 0  # prompts drawn so far
+    position: int = 0  # groups launched so far
 
     def run(self, record: Metrics, logged: bool) -> None:
         """`record` is that of `self.step`. Asked to stop, this saves the last finished step and raises `Stopped`."""
@@ -49,19 +52,23 @@ class Trainer:
         recipe, clock, step = self.recipe, Stopwatch(), self.step + 1
         with clock("step"):
             self.journal.status("sampling")
-            tasks = self.questions.draw(recipe.seed, self.position, recipe.train.prompts_per_step)
-            groups = self.rollouts.for_training(tasks, step, clock)
-            with clock("adv"):
-                batch = build_batch(groups, self.learner.method, self.rollouts.chat, recipe.reward.success_threshold)
+            chosen = select_groups(partial(self.launch, step, clock), self.learner.method.has_gradient, recipe)
             self.journal.status("learning")
             self.rollouts.sampler.sleep()
-            learned, traces = self.learner.learn(batch, step, clock)
+            learned, traces = self.learner.learn(chosen.batch, step, clock) if chosen.batch else ({}, {})
             with clock("sync_weights"):
                 self.send_weights()
         record = {STEP: step, "training/epoch": self.position // len(self.questions.train)}
-        self.step, self.position = step, self.position + len(tasks)
-        self.journal.samples(step, groups, traces)
-        return record | learned | self._describe(groups, batch, traces, clock)
+        self.step, self.position = step, self.position + len(chosen.launched)
+        self.journal.samples(step, chosen.launched, traces)
+        return record | learned | self._describe(chosen, traces, clock)
+
+    def launch(self, step: int, clock: Stopwatch, first: int, count: int) -> tuple[list[Group], Batch]:
+        recipe = self.recipe
+        tasks = self.questions.draw(recipe.seed, self.position + first, count)
+        groups = self.rollouts.for_training(tasks, step, clock, first)
+        with clock("adv"):
+            return groups, build_batch(groups, self.learner.method, self.rollouts.chat, recipe.reward.success_threshold)
 
     def close_step(self, record: Metrics) -> None:
         """Validates and saves if that is due, and logs. A resume does this again for a step that was never logged."""
@@ -86,12 +93,15 @@ class Trainer:
     def _due(self, every: int) -> bool:
         return every > 0 and (self.step % every == 0 or self.step == self.recipe.train.steps)
 
-    def _describe(self, groups: list[Group], batch: Batch, traces: dict[Sample, Trace], clock: Stopwatch) -> Metrics:
-        method, limit = self.learner.method, self.recipe.data.max_prompt_tokens
+    def _describe(self, chosen: Selection, traces: dict[Sample, Trace], clock: Stopwatch) -> Metrics:
+        recipe, method, groups = self.recipe, self.learner.method, chosen.launched
+        limit = recipe.env.max_tokens if recipe.env else recipe.data.max_prompt_tokens
         watched = [sample for sample, trace in traces.items() if trace.entropy]
         old, drawn = [traces[s].old_logprobs or [] for s in watched], [s.episode.logprobs for s in watched]
         return (
-            group_metrics(groups, batch, max_prompt_tokens=limit, with_teacher=method.teacher is not None)
+            group_metrics(groups, chosen.samples, max_prompt_tokens=limit, with_teacher=method.teacher is not None)
+            | (episode_metrics(groups) | agent_timings(groups) if recipe.env else {})
+            | (selection_metrics(chosen) if recipe.env or recipe.filter else {})
             | mismatch_metrics(old, drawn, method.config.sampler_weight_cap)
             | speed_metrics(groups, clock.seconds, ranks.size())
             | memory_metrics()

@@ -21,7 +21,7 @@ Metrics = dict[str, float]
 
 @dataclass(frozen=True, slots=True)
 class Task:
-    """One question."""
+    """One question. With an env it has no messages until an episode has opened, and then those of the opening."""
 
     index: int  # its place among the split's rows, from 0, before any row is dropped
     source: str  # the name under which validation reports it
@@ -29,6 +29,7 @@ class Task:
     row: Row
     origin: str = ""  # where it came from, such as "train.jsonl:12", for error messages
     tools: list[dict[str, Any]] | None = None  # tool schemas for the chat template
+    advice: str = ""  # appended to the system message of an env's opening
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,8 +53,11 @@ class Failure:
 class End(StrEnum):
     """Why an episode ended."""
 
-    STOP = "stop"  # the policy sampled an end-of-sequence token
-    LENGTH = "length"  # it reached the token limit
+    STOP = "stop"  # the policy sampled an end-of-sequence token or, with an env, that gave its reward
+    LENGTH = "length"  # a response or a turn reached `rollout.max_new_tokens`
+    TURNS = "turn_limit"  # it reached `env.max_turns`
+    CONTEXT = "context_full"  # it reached `env.max_tokens`, or the model's own limit
+    FAULT = "env_fault"  # its environment raised or hung, so it has no score
 
 
 @dataclass(slots=True)
@@ -63,10 +67,14 @@ class Episode:
     tokens: list[int]  # [L] the prompt, then every later token exactly as the sampler saw or drew it
     sampled: list[int]  # [R] the rising places in `tokens` that the policy drew; only these carry loss
     logprobs: list[float]  # [R] the sampler's log-probabilities, q
-    response: str
+    response: str  # with an env, the policy's turns, joined by newlines
     end: End
     outcome: Reward | Failure
-    num_turns: int = 2  # messages
+    num_turns: int = 2  # messages: two for each turn of the policy
+    messages: list[Message] = field(default_factory=list)  # with an env, the whole transcript, from the opening on
+    format_errors: int = 0  # turns that were not one valid tool call
+    gen_seconds: float = field(default=0.0, compare=False)  # with an env, spent waiting for the policy
+    env_seconds: float = field(default=0.0, compare=False)  # and for the environment
 
     @property
     def prompt_length(self) -> int:
@@ -75,6 +83,10 @@ class Episode:
     @property
     def reward(self) -> Reward | None:
         return self.outcome if isinstance(self.outcome, Reward) else None
+
+    @property
+    def solved(self) -> bool:
+        return self.reward is not None and self.reward.acc >= 0.5
 
 
 @dataclass(slots=True)
@@ -107,6 +119,33 @@ class Sample:
 
 Batch = list[list[Sample]]
 """A step's samples, group by group in the order of its groups. A group whose rewards all failed is empty."""
+
+
+class Verdict(StrEnum):
+    """What the group filter made of a group."""
+
+    KEPT = "kept"
+    UNSCORED = "unscored"  # dropped, with episodes that have no score
+    NO_LOSS = "no_loss"  # dropped, with every episode scored
+    SPARE = "spare"  # useful, but the step was already full
+
+
+@dataclass(slots=True)
+class Selection:
+    """Every group that a step launched, in that order, with its samples and its verdict."""
+
+    launched: list[Group] = field(default_factory=list)
+    samples: Batch = field(default_factory=list)
+    verdicts: list[Verdict] = field(default_factory=list)
+
+    @property
+    def kept(self) -> list[Group]:
+        return [group for group, verdict in zip(self.launched, self.verdicts, strict=True) if verdict == Verdict.KEPT]
+
+    @property
+    def batch(self) -> Batch:
+        """The samples of the kept groups."""
+        return [group for group, verdict in zip(self.samples, self.verdicts, strict=True) if verdict == Verdict.KEPT]
 
 
 @dataclass(slots=True)

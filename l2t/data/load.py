@@ -21,15 +21,15 @@ from l2t.types import Task
 Split = Literal["train", "val"]
 
 
-def load_tasks(config: DataConfig, split: Split, *, needs_answer: bool = True) -> list[Task]:
-    """The tasks of all the split's sources, in order. Without `needs_answer`, a row needs only a prompt."""
+def load_tasks(config: DataConfig, split: Split, *, needs_answer: bool = True, needs_prompt: bool = True) -> list[Task]:
+    """The tasks of all the split's sources, in order. A user's reward needs no answer, and an env no prompt."""
     tasks: list[Task] = []
     for source in _sources(config, split):
         # Built-in rows have l2t's own columns, whatever the tables beside them have.
         settings = config.model_copy(update={"columns": Columns()}) if source.startswith("builtin:") else config
         name, records = _read(source, settings, split)
         for record in records:
-            tasks.append(_task(record, len(tasks), name, settings, needs_answer))
+            tasks.append(_task(record, len(tasks), name, settings, needs_answer, needs_prompt))
     return tasks
 
 
@@ -84,13 +84,13 @@ def _generate(name: str, split: Split) -> Iterator[Record]:
     return (Record(row, f"builtin:{name} (row {number})") for number, row in enumerate(generate(name, split), 1))
 
 
-def _task(record: Record, index: int, name: str, config: DataConfig, needs_answer: bool) -> Task:
+def _task(record: Record, index: int, name: str, config: DataConfig, needs_answer: bool, needs_prompt: bool) -> Task:
     decode_cells(record, config.columns.prompt or "prompt")
     check_depth(record)
     return Task(
         index=index,
         source=_source(record, config.columns) or name,
-        messages=read_messages(record, config.columns),
+        messages=read_messages(record, config.columns) if needs_prompt else [],
         row=record.fields | reward_fields(record, config, needs_answer),
         origin=record.origin,
         tools=read_tools(record),

@@ -6,18 +6,24 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from l2t.chat import Chat, loading
+from l2t.envs import EnvFactory
 from l2t.errors import UserError
 from l2t.learner.models import add_adapter
 from l2t.machine import compute_dtype, pass_budget
 from l2t.methods import build_method
 from l2t.metrics.terminal import inert
+from l2t.recipe.envs import EnvConfig
 from l2t.recipe.load import plugin_files
 from l2t.recipe.methods import TeacherConfig
 from l2t.recipe.schema import Recipe
 from l2t.rewards import Scorer
+from l2t.rollout.dialogue import Dialogue
+from l2t.rollout.episodes import Rounds
+from l2t.rollout.game import Rules
 from l2t.rollout.questions import Questions
-from l2t.rollout.rollouts import choose_engine
-from l2t.types import Failure, Task
+from l2t.rollout.rollouts import choose_engine, open_judge
+from l2t.rollout.sampler import Completion, Request
+from l2t.types import End, Failure, Reward, Task
 
 MEASURED_PROMPTS = 2000
 TRIAL_RESPONSE = "I do not know."
@@ -26,24 +32,58 @@ TRIAL_RESPONSE = "I do not know."
 def check(recipe: Recipe, devices: int) -> str:
     questions = Questions.load(recipe)
     method, engine = build_method(recipe.method), choose_engine(recipe.rollout)
-    with Scorer(recipe.reward, questions.train + questions.val) as scorer:
+    with open_judge(recipe, questions.train + questions.val) as judge:
         chat = Chat(recipe.model)
         questions = questions.usable(recipe, chat)
-        task = questions.train[0]
-        [outcome] = scorer.score([(TRIAL_RESPONSE, task.row)])
-    if isinstance(outcome, Failure):
-        raise UserError(f"{task.origin}: the reward fails on the response {TRIAL_RESPONSE!r}:\n{outcome.reason}")
+        if isinstance(judge, Scorer):
+            trial = _try_reward(judge, questions, chat)
+        else:
+            assert recipe.env
+            trial = _try_env(judge, recipe.env, questions, chat)
     lines = [
-        f"The first prompt ({task.origin}):\n\n{chat.render(task)}\n",
-        f"train    {_lengths(questions.train, chat)}",
-        f"val      {_lengths(questions.val, chat)}",
-        f"reward   {outcome.score:g} for {TRIAL_RESPONSE!r}" + (f": {outcome.feedback}" if outcome.feedback else ""),
+        *trial,
         f"method   {recipe.method.name}, sampled with {engine}",
         *(f"python   {file}" for file in plugin_files(recipe)),
         f"memory   {_memory(recipe, chat, method.teacher, devices)}",
         "The recipe is ready to train.",
     ]
     return inert("\n".join(lines))
+
+
+def _try_reward(scorer: Scorer, questions: Questions, chat: Chat) -> list[str]:
+    task = questions.train[0]
+    [outcome] = scorer.score([(TRIAL_RESPONSE, task.row)])
+    if isinstance(outcome, Failure):
+        raise UserError(f"{task.origin}: the reward fails on the response {TRIAL_RESPONSE!r}:\n{outcome.reason}")
+    return [
+        f"The first prompt ({task.origin}):\n\n{chat.render(task)}\n",
+        f"train    {_lengths(questions.train, chat)}",
+        f"val      {_lengths(questions.val, chat)}",
+        _reward_line(outcome),
+    ]
+
+
+def _try_env(factory: EnvFactory, config: EnvConfig, questions: Questions, chat: Chat) -> list[str]:
+    """Two short episodes, since those of a group must open alike."""
+    tokens = chat.tokenize(TRIAL_RESPONSE) + sorted(chat.stop_tokens & {chat.tokenizer.eos_token_id})
+    turn = Completion(tokens, [0.0] * len(tokens), End.STOP)
+    short = config.model_copy(update={"max_turns": min(config.max_turns, 2)})
+    rules = Rules(short, factory, Dialogue(chat, config.tool_calls == "text"), Request([], 2, 0, len(tokens)))
+    [group] = Rounds(rules, lambda requests: [[turn] for _ in requests]).play(questions.train[:1], [0])
+    for episode in group.episodes:
+        if isinstance(episode.outcome, Failure):
+            raise UserError(f"the environment fails in a trial episode: {inert(episode.outcome.reason)}")
+    assert episode.reward
+    return [
+        f"A trial episode ({group.task.origin}):\n\n{chat.decode(episode.tokens, keep_special=True)}\n",
+        f"train    {len(questions.train):,} tasks; the first opens with {episode.prompt_length} tokens",
+        f"val      {len(questions.val):,} tasks",
+        _reward_line(episode.reward),
+    ]
+
+
+def _reward_line(reward: Reward) -> str:
+    return f"reward   {reward.score:g} for {TRIAL_RESPONSE!r}" + (f": {reward.feedback}" if reward.feedback else "")
 
 
 def _lengths(tasks: list[Task], chat: Chat) -> str:
@@ -71,7 +111,8 @@ def _memory(recipe: Recipe, chat: Chat, teacher: TeacherConfig | None, devices: 
     inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
     layer = width * (16 * config.hidden_size + 4 * inner)
     kept = width * config.hidden_size if train.gradient_checkpointing else layer
-    tokens = max(pass_budget(train.max_tokens_per_pass), recipe.rollout.max_new_tokens)
+    longest = recipe.env.max_tokens if recipe.env else recipe.rollout.max_new_tokens
+    tokens = max(pass_budget(train.max_tokens_per_pass), longest)
     parts = {
         "weights": copies * total * width / (devices if train.zero_stage == 3 else 1),
         "gradients": 4 * trained / (devices if train.zero_stage > 1 else 1),

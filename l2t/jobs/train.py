@@ -18,9 +18,8 @@ from l2t.metrics.history import STEP
 from l2t.metrics.log import Logger
 from l2t.notes import note
 from l2t.recipe.schema import Recipe
-from l2t.rewards import Scorer
 from l2t.rollout.questions import Questions
-from l2t.rollout.rollouts import Rollouts, choose_engine, start_sampler
+from l2t.rollout.rollouts import Rollouts, choose_engine, open_judge, start_sampler
 from l2t.runs.checkpoint import Checkpoint
 from l2t.runs.journal import Journal
 from l2t.runs.locate import Start
@@ -67,7 +66,7 @@ def assemble(
     questions = Questions.load(recipe)
     method = build_method(recipe.method)
     choose_engine(recipe.rollout)
-    scorer = stack.enter_context(Scorer(recipe.reward, questions.train + questions.val))
+    judge = stack.enter_context(open_judge(recipe, questions.train + questions.val))
     chat = Chat(recipe.model)
     lora = recipe.model.lora
     fingerprints = questions.fingerprints() | {"model.lora": lora.model_dump_json() if lora else ""}
@@ -83,7 +82,7 @@ def assemble(
             refuse_changes(checkpoint, fingerprints)
         sampler = stack.enter_context(closing(start_sampler(recipe, chat)))
     learner = Learner(recipe, method, cast)
-    rollouts = Rollouts(recipe, chat, sampler, scorer, stop.requested)
+    rollouts = Rollouts(recipe, chat, sampler, judge, stop.requested)
     saver = Saver(recipe, learner, chat, fingerprints)
     return Trainer(recipe, questions, rollouts, learner, saver, Journal(recipe, chat))
 

@@ -1,15 +1,12 @@
 """Turns scored groups into samples: their advantages, and the context that the teacher reads."""
 
 import functools
-import re
 from typing import Any
 
-from l2t.chat import Chat
+from l2t.chat import THINKING, Chat
 from l2t.methods.base import Method
 from l2t.recipe.methods import TeacherConfig
-from l2t.types import Batch, Context, Group, Sample, Task
-
-THINKING = re.compile(r"\A.*</think>\s*", re.DOTALL)  # some templates open the block in the prompt
+from l2t.types import Batch, Context, Episode, Group, Sample, Task
 
 
 def build_batch(groups: list[Group], method: Method[Any], chat: Chat, success_threshold: float) -> Batch:
@@ -18,7 +15,8 @@ def build_batch(groups: list[Group], method: Method[Any], chat: Chat, success_th
         scored = [(episode, episode.reward.score) for episode in group.episodes if episode.reward]
         advantages = method.advantages([score for _, score in scored]) if scored else []
         samples = [
-            Sample(episode, advantage, score >= success_threshold)
+            # An env says what success is. Its score may give partial credit, or have a penalty taken off.
+            Sample(episode, advantage, episode.solved if episode.messages else score >= success_threshold)
             for (episode, score), advantage in zip(scored, advantages, strict=True)
         ]
         if method.teacher:
@@ -31,14 +29,20 @@ def _add_contexts(samples: list[Sample], task: Task, teacher: TeacherConfig, cha
     room = chat.max_length - max((len(s.episode.tokens) - s.episode.prompt_length for s in samples), default=0)
     context = functools.cache(functools.partial(_context, task, teacher, chat, room))
     for sample in samples:
-        solution = next((other.episode.response for other in samples if other.correct and other is not sample), "")
-        if teacher.strip_thinking:
-            solution = THINKING.sub("", solution)
+        solved = next((other.episode for other in samples if other.correct and other is not sample), None)
+        solution = _solution(solved, task, teacher) if solved else ""
         wanted = teacher.feedback == "always" or (teacher.feedback == "without_solution" and not solution)
         assert sample.episode.reward
         feedback = sample.episode.reward.feedback if wanted else ""
         if solution or feedback:
             sample.context = context(solution, feedback)
+
+
+def _solution(episode: Episode, task: Task, teacher: TeacherConfig) -> str:
+    """The response or, with an env, the policy's turns without the pages between them."""
+    played = episode.messages[len(task.messages) :]
+    turns = [message["content"] for message in played if message["role"] == "assistant"] or [episode.response]
+    return "\n".join(THINKING.sub("", turn) if teacher.strip_thinking else turn for turn in turns)
 
 
 def _context(task: Task, teacher: TeacherConfig, chat: Chat, room: int, solution: str, feedback: str) -> Context | None:

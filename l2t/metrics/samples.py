@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict
 
 from l2t.errors import RunError
 from l2t.metrics.history import read_lines
-from l2t.types import Episode, Failure, Group, Task
+from l2t.types import End, Episode, Failure, Group, Message, Task
 
 TokenGaps = list[tuple[str, float]]
 """A response's tokens as text, each with the teacher's log-probability minus the student's."""
@@ -34,6 +34,9 @@ class SavedSample(BaseModel):
     feedback: str = ""
     failure: str | None = None
     tokens: list[tuple[str, float | None]] | None = None
+    messages: list[Message] | None = None  # this and the rest only with an env
+    end: End | None = None
+    format_errors: int = 0
 
 
 def write_samples(
@@ -62,6 +65,8 @@ def _lines(groups: list[Group], prompts: list[str], tokens: Mapping[int, TokenGa
         question = {"row": task.index, "source": task.source, "question_id": _question_id(task), "prompt": prompt}
         for episode in group.episodes:
             line = question | {"response": episode.response} | _results(episode)
+            if episode.messages or episode.end == End.FAULT:
+                line |= {"messages": episode.messages, "end": episode.end, "format_errors": episode.format_errors}
             if gaps := tokens.get(id(episode)):
                 line["tokens"] = [(text, round(gap, 4) if math.isfinite(gap) else None) for text, gap in gaps]
             yield line

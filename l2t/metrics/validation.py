@@ -7,9 +7,10 @@ from statistics import fmean
 
 import numpy as np
 
+from l2t.metrics.episodes import episode_metrics
 from l2t.metrics.summary import finite, spread
 from l2t.metrics.votes import vote_weights
-from l2t.types import Group, Metrics, Reward
+from l2t.types import End, Group, Metrics, Reward
 
 
 def validation_metrics(groups: list[Group]) -> Metrics:
@@ -24,6 +25,8 @@ def validation_metrics(groups: list[Group]) -> Metrics:
     if episodes := [episode for group in groups for episode in group.episodes]:
         metrics |= spread("val-aux/num_turns", [episode.num_turns for episode in episodes])
         metrics["val-aux/reward_failures"] = sum(episode.reward is None for episode in episodes)
+    if any(episode.messages or episode.end == End.FAULT for episode in episodes):
+        metrics |= episode_metrics(groups, "val-aux/episode/")
     return finite(metrics)
 
 
@@ -32,8 +35,10 @@ def _source_metrics(source: str, groups: list[Group]) -> Metrics:
     wrong = _stand_in([episode.reward for group in groups for episode in group.episodes if episode.reward])
     per_question: dict[str, list[float]] = defaultdict(list)
     for group in groups:
-        for name, value in _question_metrics([episode.reward or wrong for episode in group.episodes], n).items():
-            per_question[name].append(value)
+        # A reward that fails may have been broken by the response. An environment's fault is not the policy's.
+        if rewards := [episode.reward or wrong for episode in group.episodes if episode.end != End.FAULT]:
+            for name, value in _question_metrics(rewards, n).items():
+                per_question[name].append(value)
     core = {f"acc/mean@{n}", *(f"acc/{kind}@{n}/{part}" for kind in ("best", "maj") for part in ("mean", "std"))}
     return {
         f"{'val-core' if name in core else 'val-aux'}/{source}/{name}": fmean(values)

@@ -1,8 +1,10 @@
 """The `env` section: one model for each environment, chosen by `name`."""
 
+from typing import Any, Literal
+
 from pydantic import Field
 
-from l2t.recipe.base import Section
+from l2t.recipe.base import Plugin, Section
 
 
 class EnvConfig(Section):
@@ -12,3 +14,23 @@ class EnvConfig(Section):
     """The environment."""
     max_turns: int = Field(default=30, ge=1)
     """The most turns that the policy takes, mistakes included."""
+    max_tokens: int = Field(default=8192, ge=2)
+    """The most tokens of a whole episode, opening and pages included. `rollout.max_new_tokens` limits each turn."""
+    format_penalty: float = Field(default=0.0, ge=0)
+    """Taken off a training episode's score for each turn that is not one valid tool call."""
+    tool_calls: Literal["auto", "text"] = "auto"
+    """`auto` writes calls as the model's chat template does, where it has tools; `text` always as `name[argument]`."""
+    timeout_s: float = Field(default=60, gt=0)
+    """An episode whose environment takes longer to answer is left unscored, and counted."""
+    max_live_episodes: int = Field(default=512, ge=1)
+    """Episodes that each rank plays at once. Over all ranks they should fit into a server's slots."""
+
+
+class CustomEnvConfig(EnvConfig):
+    """An environment in a user's Python file."""
+
+    name: Literal["custom"] = "custom"
+    file: Plugin
+    """A subclass of `l2t.envs.Env`, as `my_env.py:MyEnv`."""
+    options: dict[str, Any] = Field(default={})
+    """Keyword arguments for the class."""

@@ -25,9 +25,12 @@ def walk(section: type[Section], prefix: Key = ()) -> Iterator[tuple[Key, FieldI
             yield from walk(child, (*prefix, name))
 
 
-METHODS: dict[str, type[Section]] = {
-    section.model_fields["name"].default: section for section in sections_in(Recipe.model_fields["method"].annotation)
+UNIONS: dict[str, dict[str, type[Section]]] = {
+    key: {section.model_fields["name"].default: section for section in sections_in(Recipe.model_fields[key].annotation)}
+    for key in ("method", "env")
 }
+"""The members of each section that is chosen by its `name`. The first is the default."""
+METHODS = UNIONS["method"]
 FIELDS: dict[Key, FieldInfo] = dict(walk(Recipe))
 
 
@@ -36,5 +39,9 @@ def meaning(key: Key) -> str:
     return next((field.description for known, field in walk(Recipe) if known == key and field.description), "")
 
 
-def methods_with(key: Key) -> list[str]:
-    return [name for name, section in METHODS.items() if key in dict(walk(section, ("method",)))]
+def default_name(union: str) -> str:
+    return next(iter(UNIONS[union]))
+
+
+def members_with(key: Key) -> list[str]:
+    return [name for name, section in UNIONS.get(key[0], {}).items() if key in dict(walk(section, key[:1]))]

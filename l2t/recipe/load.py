@@ -8,15 +8,13 @@ from typing import Any
 from l2t.errors import UserError
 from l2t.notes import note
 from l2t.recipe.base import Section
-from l2t.recipe.keys import FIELDS
+from l2t.recipe.keys import FIELDS, UNIONS, default_name
 from l2t.recipe.layers import Key, Layer, read_file, read_override, write_yaml
 from l2t.recipe.mistakes import validate
 from l2t.recipe.paths import PLUGIN_KEYS, anchor_paths, find_recipe, recipe_name
 from l2t.recipe.schema import Recipe
 
 MAX_FILES = 32
-
-_DEFAULT_METHOD = Recipe.model_fields["method"].default.name
 
 
 def load_recipe(path: str | Path | None, overrides: Sequence[str] = (), *, folder_suffix: str = "") -> Recipe:
@@ -31,14 +29,16 @@ def load_recipe(path: str | Path | None, overrides: Sequence[str] = (), *, folde
     settings = Layer(str(file or "the settings"), Path.cwd())
     for layer in [*layers.values(), _read_overrides(overrides)]:
         anchor_paths(layer)
-        _forget_other_method(settings, layer)
+        for union in UNIONS:
+            _forget_other_member(union, settings, layer)
         _merge(settings, layer)
     name = recipe_name(file) if file else "run"
     folder = settings.values.setdefault("output_dir", f"checkpoints/{name}{folder_suffix}")
     if isinstance(folder, str):  # an empty name is refused, since it would mean the working folder
         settings.values["output_dir"] = os.path.expanduser(folder) or None  # noqa: PTH111
-    if isinstance(method := settings.values.get("method"), dict):
-        method.setdefault("name", _DEFAULT_METHOD)
+    for union in UNIONS:
+        if isinstance(section := settings.values.get(union), dict):
+            section.setdefault("name", default_name(union))
     return validate(settings)
 
 
@@ -97,18 +97,18 @@ def _read_overrides(overrides: Sequence[str]) -> Layer:
     return combined
 
 
-def _forget_other_method(settings: Layer, layer: Layer) -> None:
-    old, new = settings.values.get("method"), layer.values.get("method")
+def _forget_other_member(union: str, settings: Layer, layer: Layer) -> None:
+    old, new = settings.values.get(union), layer.values.get(union)
     if not (isinstance(old, dict) and isinstance(new, dict) and "name" in new):
         return
-    before = old.get("name", _DEFAULT_METHOD)
+    before = old.get("name", default_name(union))
     if new["name"] != before:
-        dropped = ", ".join(f"method.{name}" for name in old if name != "name")
+        dropped = ", ".join(f"{union}.{name}" for name in old if name != "name")
         note(
-            f"{layer.places['method', 'name']}: the method changes from {before} to {new['name']}, "
+            f"{layer.places[union, 'name']}: the {union} changes from {before} to {new['name']}, "
             f"and starts from its own defaults{f' (dropped: {dropped})' if dropped else ''}."
         )
-        del settings.values["method"]
+        del settings.values[union]
 
 
 def _merge(settings: Layer, layer: Layer) -> None:

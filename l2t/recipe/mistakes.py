@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from l2t.errors import UserError
-from l2t.recipe.keys import FIELDS, METHODS, meaning, methods_with, sections_in
+from l2t.recipe.keys import FIELDS, UNIONS, meaning, members_with, sections_in
 from l2t.recipe.layers import Key, Layer, shorten
 from l2t.recipe.schema import Recipe
 
@@ -75,10 +75,10 @@ def _report(errors: list[ErrorDetails], settings: Layer) -> str:
 
 def _key(error: ErrorDetails) -> Key:
     """Pydantic's location, without the members of unions and the indices of lists that it passed through."""
-    if error["type"].startswith("union_tag"):
-        return ("method", "name")
     key = tuple(map(str, error["loc"]))
-    if key[:1] == ("method",):
+    if error["type"].startswith("union_tag"):
+        return (key[0], "name")
+    if key and key[0] in UNIONS:
         key = key[:1] + key[2:]
     while key and key not in FIELDS and error["type"] != "extra_forbidden":
         key = key[:-1]
@@ -102,7 +102,7 @@ def _explain(key: Key, error: ErrorDetails, settings: Layer) -> str:
         case "missing" | "tuple_type" | "too_long":
             return f"`{dotted}` should be a list like {_show(FIELDS[key].default)}, not {_show(value)}."
         case "union_tag_invalid":
-            return f"`{dotted}` should be one of {', '.join(METHODS)}, not {_show(value['name'])}."
+            return f"`{dotted}` should be one of {', '.join(UNIONS[key[0]])}, not {_show(value['name'])}."
         case "value_error":
             return f"{context['error']}."
         case "model_type" | "model_attributes_type":
@@ -111,6 +111,8 @@ def _explain(key: Key, error: ErrorDetails, settings: Layer) -> str:
         case "string_pattern_mismatch" if key[-1].endswith("template"):
             placeholder = context["pattern"].replace("\\", "")
             return f"`{dotted}` should contain {placeholder}, which marks where that text goes."
+        case "string_pattern_mismatch" if key[-1].endswith("url"):
+            return f"`{dotted}` should be an http or https address, with no password and no query. {meaning(key)}"
         case "string_pattern_mismatch":
             return f"`{dotted}` should name an object in a Python file, as file.py:name, not {_show(value)}."
         case "string_type" | "path_type" if value is None:
@@ -125,9 +127,9 @@ def _unknown(key: Key, value: Any, settings: Layer) -> str:
     dotted = shorten(".".join(key))
     if key in _ADVICE:
         return f"`{dotted}` is not a setting. {_ADVICE[key]}"
-    if owners := methods_with(key):
-        method = settings.values["method"]["name"]
-        return f"`{dotted}` is an option of {', '.join(owners)}, not of {method}. Remove it, or set `method.name`."
+    if owners := members_with(key):
+        chosen = settings.values[key[0]]["name"]
+        return f"`{dotted}` is an option of {', '.join(owners)}, not of {chosen}. Remove it, or set `{key[0]}.name`."
     *sections, name = ".".join(key).split(".")
     if (*sections, name) in FIELDS:
         return f"a file nests its keys: write `{name}` indented under `{sections[-1]}:`, not `{key[-1]}`."

@@ -13,7 +13,7 @@ from l2t.recipe.layers import Layer
 _PACKAGED = Path(__file__).resolve().parent / "shipped"
 SHIPPED = _PACKAGED if _PACKAGED.is_dir() else _PACKAGED.parents[2] / "recipes"
 
-PLUGIN_KEYS = ("reward.function", "method.file")
+PLUGIN_KEYS = ("reward.function", "method.file", "env.file")
 
 _NOT_A_FILE = re.compile(r"builtin:|hf:|\w+://")
 _HUB_NAME = re.compile(r"(?P<owner>\w[\w-]*)/[\w-]+([:@].+)?")
@@ -58,6 +58,7 @@ def recipe_name(path: Path) -> str:
 def anchor_paths(layer: Layer) -> None:
     """Make the layer's paths absolute. Values of a wrong type are left for validation to report."""
     rules: dict[str, Callable[[str, Path], str]] = {"model.path": _model, "data.train": _data, "data.val": _data}
+    rules["env.catalogue"] = _absolute
     for dotted, rule in (rules | dict.fromkeys(PLUGIN_KEYS, _plugin)).items():
         section, name = dotted.split(".")
         values = layer.values.get(section)

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from l2t.recipe.base import Section
-from l2t.recipe.keys import METHODS, meaning, sections_in
+from l2t.recipe.keys import UNIONS, default_name, meaning, sections_in
 from l2t.recipe.layers import Key
 from l2t.recipe.schema import Recipe
 
@@ -34,6 +34,8 @@ def json_schema() -> str:
                 field.pop("default", None)  # the section's own fields have them
     schema["properties"] = {"extends": _EXTENDS} | schema["properties"]
     schema["properties"]["method"] = {"anyOf": schema["properties"]["method"]["oneOf"]}
+    envs, off = schema["properties"]["env"]["anyOf"]
+    schema["properties"]["env"]["anyOf"] = [*envs["oneOf"], off]
     draft = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     return json.dumps(draft | schema | {"title": "l2t recipe"}, indent=2, ensure_ascii=False) + "\n"
 
@@ -45,8 +47,8 @@ def reference_page() -> str:
     header = ["Key", "Values", "Default", "Meaning"]
     blocks = [_INTRODUCTION, _table(header, [extends, *(_row(key, rows[key]) for key in rows if len(key) == 1)])]
     for name, field in Recipe.model_fields.items():
-        if name == "method":
-            blocks += ["## `method`\n", *_method_tables(schema)]
+        if name in UNIONS:
+            blocks += [f"## `{name}`\n", *_union_tables(name, schema)]
         elif sections := sections_in(field.annotation):
             own = [_row(key, rows[key]) for key in rows if key[0] == name]
             blocks += [f"## `{name}`\n", f"{sections[0].__doc__}\n", _table(header, own)]
@@ -66,24 +68,24 @@ def _settings(section: type[Section], prefix: Key, schema: dict[str, Any]) -> di
     return settings
 
 
-def _method_tables(schema: dict[str, Any]) -> list[str]:
-    methods = {name: _settings(section, ("method",), schema) for name, section in METHODS.items()}
-    keys = dict.fromkeys(key for settings in methods.values() for key in settings if key != ("method", "name"))
+def _union_tables(union: str, schema: dict[str, Any]) -> list[str]:
+    members = {name: _settings(section, (union,), schema) for name, section in UNIONS[union].items()}
+    keys = dict.fromkeys(key for settings in members.values() for key in settings if key != (union, "name"))
     rows = []
     for key in keys:
-        fields = {name: settings[key] for name, settings in methods.items() if key in settings}
+        fields = {name: settings[key] for name, settings in members.items() if key in settings}
         users: dict[str, list[str]] = {}
         for name, field in fields.items():
             users.setdefault(_default(field), []).append(name)
         row = _row(key, next(iter(fields.values())))
         if len(users) > 1:
             row[2] = "; ".join(f"{default} ({', '.join(names)})" for default, names in users.items())
-        rows.append([*row, "all" if len(fields) == len(methods) else ", ".join(fields)])
+        rows.append([*row, "all" if len(fields) == len(members) else ", ".join(fields)])
+    choices = [[f"`{name}`", str(section.__doc__)] for name, section in UNIONS[union].items()]
     return [
-        f"`method.name` is `{Recipe.model_fields['method'].default.name}` by default. "
-        "Changing it starts from the new method's defaults.\n",
-        _table(["`method.name`", "Method"], [[f"`{name}`", str(section.__doc__)] for name, section in METHODS.items()]),
-        _table(["Key", "Values", "Default", "Meaning", "Methods"], rows),
+        f"`{union}.name` is `{default_name(union)}` by default. Changing it starts from the new {union}'s defaults.\n",
+        _table([f"`{union}.name`", union.title()], choices),
+        _table(["Key", "Values", "Default", "Meaning", f"{union.title()}s"], rows),
     ]
 
 

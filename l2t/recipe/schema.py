@@ -1,14 +1,17 @@
 """The recipe: every setting of a run, with its bounds and its meaning."""
 
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from l2t.recipe.base import Plugin, Section
+from l2t.recipe.envs import CustomEnvConfig
 from l2t.recipe.methods import AnyMethodConfig, GrpoConfig
+from l2t.recipe.shop import ShopConfig, ShopSimConfig
 
 Kind = Literal["tooluse", "mcq", "math", "code"]
+AnyEnvConfig = Annotated[CustomEnvConfig | ShopConfig | ShopSimConfig, Field(discriminator="name")]
 
 
 class LoraConfig(Section):
@@ -64,7 +67,7 @@ class DataConfig(Section):
     columns: Columns = Columns()
     """Other names for the columns."""
     max_prompt_tokens: int = Field(default=2048, ge=1)
-    """Rows whose rendered prompt is longer are dropped before the first step, and counted."""
+    """Rows whose rendered prompt is longer are dropped before the first step, and counted. Not with an `env`."""
 
 
 class RewardConfig(Section):
@@ -88,7 +91,7 @@ class RolloutConfig(Section):
     samples_per_prompt: int = Field(default=8, ge=1)
     """The size of a group."""
     max_new_tokens: int = Field(default=512, ge=1)
-    """The longest response."""
+    """The longest response, or turn of an episode."""
     temperature: float = Field(default=1.0, ge=0.01, le=2)
     """The sampling temperature, which the trainer's and the teacher's probabilities use too."""
     tensor_parallel: int = Field(default=1, ge=1)
@@ -97,13 +100,24 @@ class RolloutConfig(Section):
     """The share of a GPU's memory that the engine takes while it samples."""
 
 
+class FilterConfig(Section):
+    """Drop the groups that there is nothing to learn from, and sample others in their place."""
+
+    launch: int | None = Field(default=None, ge=1)
+    """Groups sampled at a time; by default `train.prompts_per_step`."""
+    max_groups: int | None = Field(default=None, ge=1)
+    """The most groups sampled in a step, by default 4 times the larger of `launch` and the groups wanted."""
+    rule: Literal["loss", "published"] = "loss"
+    """`loss` keeps the groups that carry loss under the method. `published` is ShopSimRL's rule."""
+
+
 class TrainConfig(Section):
     """The optimisation."""
 
     steps: int = Field(default=100, ge=1)
     """Rounds of sampling and learning."""
     prompts_per_step: int = Field(default=4, ge=1)
-    """Groups sampled in a step, over all ranks."""
+    """Groups trained on in a step, over all ranks."""
     prompts_per_update: int | None = Field(default=None, ge=1)
     """Groups in one optimizer update; by default the whole step. A step's last update takes what is left."""
     lr: float = Field(default=1e-6, ge=0)
@@ -189,9 +203,21 @@ class Recipe(Section):
     model: ModelConfig = ModelConfig()
     data: DataConfig
     reward: RewardConfig = RewardConfig()
+    env: AnyEnvConfig | None = None
+    """Play each row as an episode of several turns. Without it, a row is one question."""
     rollout: RolloutConfig = RolloutConfig()
+    filter: FilterConfig | None = None
+    """Train only on groups that carry loss. `{}` turns it on with its defaults."""
     method: AnyMethodConfig = GrpoConfig()
     train: TrainConfig = TrainConfig()
     validation: ValidationConfig = ValidationConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     logging: LoggingConfig = LoggingConfig()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.env and self.reward.function:
+            raise ValueError("an env scores its own episodes, so reward.function would not be used. Remove one")
+        if self.filter and (self.filter.max_groups or self.train.prompts_per_step) < self.train.prompts_per_step:
+            raise ValueError("filter.max_groups must be at least train.prompts_per_step")
+        return self

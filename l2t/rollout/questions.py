@@ -21,9 +21,10 @@ class Questions:
 
     @classmethod
     def load(cls, recipe: Recipe, with_train: bool = True) -> "Questions":
-        needs_answer = recipe.reward.function is None
-        train = load_tasks(recipe.data, "train", needs_answer=needs_answer) if with_train else []
-        return cls(train, load_tasks(recipe.data, "val", needs_answer=needs_answer))
+        asked = recipe.env is None
+        needs_answer = asked and recipe.reward.function is None
+        load = functools.partial(load_tasks, recipe.data, needs_answer=needs_answer, needs_prompt=asked)
+        return cls(load("train") if with_train else [], load("val"))
 
     def fingerprints(self) -> dict[str, str]:
         return {"data.train": fingerprint(self.train), "data.val": fingerprint(self.val)}

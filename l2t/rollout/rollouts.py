@@ -1,20 +1,25 @@
 """Samples and scores groups. Each rank does its share, and every rank gets them all."""
 
+import functools
 import importlib.util
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 
 import torch
 
 from l2t import ranks
 from l2t.chat import Chat
+from l2t.envs import EnvFactory, env_factory
 from l2t.errors import RunError, Stopped, UserError
 from l2t.machine import Stopwatch, compute_dtype, memory_advice
 from l2t.metrics.terminal import inert
 from l2t.notes import note
 from l2t.recipe.schema import Recipe, RolloutConfig
 from l2t.rewards import Scorer
+from l2t.rollout.dialogue import Dialogue
+from l2t.rollout.episodes import Rounds
+from l2t.rollout.game import Rules
 from l2t.rollout.sampler import Completion, EngineSettings, Request, Sampler
 from l2t.seeds import derive_seed
 from l2t.types import Episode, Failure, Group, Reward, Task
@@ -39,13 +44,14 @@ def start_sampler(recipe: Recipe, chat: Chat) -> Sampler:
     rollout = recipe.rollout
     if ranks.size() % rollout.tensor_parallel:
         raise UserError(f"rollout.tensor_parallel must divide the number of ranks, {ranks.size()}. Set --devices.")
+    longest = recipe.env.max_tokens if recipe.env else recipe.data.max_prompt_tokens + rollout.max_new_tokens
     settings = EngineSettings(
         model_path=recipe.model.path,
         trust_remote_code=recipe.model.trust_remote_code,
         dtype=compute_dtype(recipe.model.dtype),
         device=ranks.device(),
         stop_tokens=chat.stop_tokens,
-        max_length=min(recipe.data.max_prompt_tokens + rollout.max_new_tokens, chat.max_length),
+        max_length=min(longest, chat.max_length),
         gpu_memory_fraction=rollout.gpu_memory_fraction,
         tensor_parallel=rollout.tensor_parallel,
     )
@@ -58,57 +64,90 @@ def start_sampler(recipe: Recipe, chat: Chat) -> Sampler:
     return TransformersSampler(settings)
 
 
+def open_judge(recipe: Recipe, tasks: list[Task]) -> AbstractContextManager[Scorer | EnvFactory]:
+    """What gives the rewards. Raises UserError if it cannot take these tasks."""
+    return nullcontext(env_factory(recipe.env, tasks)) if recipe.env else Scorer(recipe.reward, tasks)
+
+
 @dataclass(frozen=True)
 class Rollouts:
     recipe: Recipe
     chat: Chat
     sampler: Sampler
-    scorer: Scorer
+    judge: Scorer | EnvFactory
     should_stop: Callable[[], bool] = bool
 
-    def for_training(self, tasks: list[Task], step: int, clock: Stopwatch) -> list[Group]:
-        rollout = self.recipe.rollout
-        like = Request([], rollout.samples_per_prompt, 0, rollout.max_new_tokens, rollout.temperature)
-        seeds = [derive_seed(self.recipe.seed, "train", step, slot) for slot in range(len(tasks))]
-        return self._collect(tasks, seeds, like, clock)
+    def for_training(self, tasks: list[Task], step: int, clock: Stopwatch, first: int = 0) -> list[Group]:
+        """`first` counts the groups that the step has already launched."""
+        seeds = [derive_seed(self.recipe.seed, "train", step, first + slot) for slot in range(len(tasks))]
+        return self.play(tasks, seeds, self.recipe.rollout.samples_per_prompt, validation=False, clock=clock)
 
     def for_validation(self, tasks: list[Task]) -> list[Group]:
         """The seeds do not depend on the step, so that a change in the result comes from the weights."""
-        config = self.recipe.validation
-        length = self.recipe.rollout.max_new_tokens
-        like = Request([], config.samples_per_prompt, 0, length, config.temperature, config.top_p)
         seeds = [derive_seed(self.recipe.seed, "validation", task.index) for task in tasks]
-        return self._collect(tasks, seeds, like, Stopwatch())
+        return self.play(tasks, seeds, self.recipe.validation.samples_per_prompt, validation=True)
 
-    def _collect(self, tasks: list[Task], seeds: list[int], like: Request, clock: Stopwatch) -> list[Group]:
-        mine = slice(ranks.rank(), None, ranks.size())
+    def play(
+        self, tasks: list[Task], seeds: list[int], samples: int, *, validation: bool, clock: Stopwatch | None = None
+    ) -> list[Group]:
+        """A group for each task. `validation` samples with that section's settings, and has no format penalty."""
+        clock, mine = clock or Stopwatch(), slice(ranks.rank(), None, ranks.size())
+        like = Request([], samples, 0, self.recipe.rollout.max_new_tokens, self.recipe.rollout.temperature)
+        if validation:
+            like = replace(like, temperature=self.recipe.validation.temperature, top_p=self.recipe.validation.top_p)
         done = None
         with suppress(Stopped):
-            done = self._episodes(tasks[mine], seeds[mine], like, clock)
+            if isinstance(self.judge, Scorer):
+                done = self._answers(self.judge, tasks[mine], seeds[mine], like, clock)
+            else:
+                done = self._rounds(self.judge, like, validation, clock).play(tasks[mine], seeds[mine])
         with clock("gen"):  # waiting for the slowest rank
             shares = [share for share in ranks.gather(None if self.should_stop() else done) if share is not None]
         if len(shares) < ranks.size():
             raise Stopped
-        groups = [Group(task, shares[i % len(shares)][i // len(shares)]) for i, task in enumerate(tasks)]
-        outcomes = [episode.outcome for group in groups for episode in group.episodes]
-        failures = [outcome for outcome in outcomes if isinstance(outcome, Failure)]
-        if len(failures) == len(outcomes):
-            raise RunError(f"the reward failed on all {len(failures)} samples. The first time:\n{failures[0].reason}")
-        if failures:
-            note(f"The reward failed on {len(failures)} of {len(outcomes)} samples: {inert(failures[0].reason)}")
+        groups = [shares[i % len(shares)][i // len(shares)] for i in range(len(tasks))]
+        self._report_failures([episode.outcome for group in groups for episode in group.episodes])
         return groups
 
-    def _episodes(self, tasks: list[Task], seeds: list[int], like: Request, clock: Stopwatch) -> list[list[Episode]]:
-        with clock("gen"), memory_advice("sampling", SAMPLING_ADVICE):
+    def _report_failures(self, outcomes: list[Reward | Failure]) -> None:
+        failures = [outcome for outcome in outcomes if isinstance(outcome, Failure)]
+        if not failures:
+            return
+        if self.recipe.env:
+            note(f"The environment failed in {len(failures)} of {len(outcomes)} episodes: {inert(failures[0].reason)}")
+        elif len(failures) < len(outcomes):
+            note(f"The reward failed on {len(failures)} of {len(outcomes)} samples: {inert(failures[0].reason)}")
+        else:
+            raise RunError(f"the reward failed on all {len(failures)} samples. The first time:\n{failures[0].reason}")
+
+    def _sample(self, requests: list[Request]) -> list[list[Completion]]:
+        with memory_advice("sampling", SAMPLING_ADVICE):
+            return self.sampler.sample(requests, self.should_stop)
+
+    def _rounds(self, factory: EnvFactory, like: Request, validation: bool, clock: Stopwatch) -> Rounds:
+        assert self.recipe.env
+        config = self.recipe.env.model_copy(update={"format_penalty": 0.0} if validation else {})
+        rules = Rules(config, factory, self._dialogue, like)
+        return Rounds(rules, self._sample, self.should_stop, self.recipe.rollout.tensor_parallel > 1, clock)
+
+    @functools.cached_property
+    def _dialogue(self) -> Dialogue:
+        assert self.recipe.env
+        return Dialogue(self.chat, self.recipe.env.tool_calls == "text")
+
+    def _answers(
+        self, scorer: Scorer, tasks: list[Task], seeds: list[int], like: Request, clock: Stopwatch
+    ) -> list[Group]:
+        with clock("gen"):
             requests = [self._request(task, seed, like) for task, seed in zip(tasks, seeds, strict=True)]
-            drawn = self.sampler.sample(requests, self.should_stop)
+            drawn = self._sample(requests)
         with clock("reward"):
             texts = [[self._text(completion) for completion in group] for group in drawn]
             pairs = [(text, task.row) for task, group in zip(tasks, texts, strict=True) for text in group]
-            outcomes = iter(self.scorer.score(pairs, self.should_stop))
+            outcomes = iter(scorer.score(pairs, self.should_stop))
         return [
-            [_episode(request.prompt, *pair, next(outcomes)) for pair in zip(completions, group, strict=True)]
-            for request, completions, group in zip(requests, drawn, texts, strict=True)
+            Group(task, [_episode(request.prompt, *pair, next(outcomes)) for pair in zip(ids, group, strict=True)])
+            for task, request, ids, group in zip(tasks, requests, drawn, texts, strict=True)
         ]
 
     def _request(self, task: Task, seed: int, like: Request) -> Request:

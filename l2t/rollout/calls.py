@@ -1,0 +1,98 @@
+"""How a tool call is written in a turn, and read back from one."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from l2t.envs import Action, Tool
+from l2t.rewards.text import encodable
+
+Call = tuple[Any, Any]
+"""A tool's name and its arguments as the policy wrote them, before any check."""
+
+_TAGGED = {"open": "<tool_call>", "close": "</tool_call>", "content": "json", "transform": {"function": "{content}"}}
+_NESTED = {
+    "open_pattern": r"<tool_call>\s*<function=(?P<name>[^>]+)>",
+    "close": "</tool_call>",
+    "content": "xml-inline",
+    "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)\n?</parameter>"},
+    "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
+}
+# For Transformers' parser, where a tokenizer brings no `response_template`: Qwen3's JSON and Qwen3.5's nested tags.
+RESPONSE_TEMPLATES: list[dict[str, Any]] = [
+    {"start_anchor": "assistant", "fields": {"tool_calls": form | {"repeats": True}, "content": {"content": "text"}}}
+    for form in (_TAGGED, _NESTED)
+]
+
+
+class FormatError(Exception):
+    """A turn that is not one valid call. The message is the answer that the policy gets."""
+
+
+def tool_schema(tool: Tool) -> dict[str, Any]:
+    properties = {name: {"type": "string", "description": text} for name, text in tool.parameters.items()}
+    parameters = {"type": "object", "properties": properties, "required": list(properties)}
+    return {
+        "type": "function",
+        "function": {"name": tool.name, "description": tool.description, "parameters": parameters},
+    }
+
+
+def template_calls(text: str, tokenizer: Any, template: dict[str, Any]) -> list[Call]:
+    try:
+        calls = tokenizer.parse_response(text, template, prefix="").get("tool_calls") or []
+        return [(call["function"]["name"], call["function"].get("arguments", {})) for call in calls]
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):  # the text can be anything
+        return []
+
+
+def plain_call(name: str, arguments: dict[str, str]) -> str:
+    return f"{name}[{json.dumps(arguments, ensure_ascii=False) if len(arguments) > 1 else ''.join(arguments.values())}]"
+
+
+def plain_instructions(tools: Sequence[Tool]) -> str:
+    forms = [plain_call(tool.name, {name: f"<{text}>" for name, text in tool.parameters.items()}) for tool in tools]
+    lines = [f"{form} - {tool.description}" for form, tool in zip(forms, tools, strict=True)]
+    return "\n".join(["Reply with exactly one of these calls:", *lines])
+
+
+def plain_calls(text: str, tools: Sequence[Tool]) -> list[Call]:
+    """Stops at the second, since that already makes the turn a mistake."""
+    parameters = {tool.name: list(tool.parameters) for tool in tools}
+    opening = re.compile(rf"(?<!\w)({'|'.join(map(re.escape, parameters))})\[\s*")
+    calls: list[Call] = []
+    while len(calls) < 2 and (found := opening.search(text)):
+        arguments, text = _plain_arguments(text[found.end() :], parameters[found[1]])
+        calls.append((found[1], arguments))
+    return calls
+
+
+def _plain_arguments(text: str, names: list[str]) -> tuple[Any, str]:
+    """The arguments with which `text` begins, or None, and the text after them."""
+    if len(names) > 1:
+        try:
+            arguments, end = json.JSONDecoder().raw_decode(text)
+        except (ValueError, RecursionError):
+            return None, ""
+        return arguments if text[end:].lstrip().startswith("]") else None, text[end:]
+    depth = 1
+    for bracket in re.finditer(r"[\[\]]", text):
+        depth += 1 if bracket[0] == "[" else -1
+        if depth == 0:
+            return dict.fromkeys(names, text[: bracket.start()].strip()), text[bracket.end() :]
+    return None, ""
+
+
+def only_call(calls: list[Call], tools: Sequence[Tool], text: str) -> Action:
+    names = ", ".join(tool.name for tool in tools)
+    if len(calls) != 1:
+        raise FormatError(f"Error: make exactly one well-formed call. The tools are: {names}.")
+    [(name, arguments)] = calls
+    tool = next((tool for tool in tools if tool.name == name), None)
+    if tool is None:
+        raise FormatError(f"Error: there is no such tool. The tools are: {names}.")
+    if not isinstance(arguments, dict) or arguments.keys() != tool.parameters.keys():
+        raise FormatError(f"Error: {name} takes these arguments: {', '.join(tool.parameters) or 'none'}.")
+    texts = {key: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for key, v in arguments.items()}
+    return Action(text, name, {key: encodable(value) for key, value in texts.items()})

@@ -1,0 +1,108 @@
+"""Plays a rank's episodes in rounds: every live episode samples a turn in one batch, then every environment answers.
+
+A round waits for all of its answers and reads them in launch order, so no result depends on which came first.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, Future, wait
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from l2t import ranks
+from l2t.envs.session import EnvFault
+from l2t.errors import Stopped
+from l2t.machine import Stopwatch
+from l2t.notes import note
+from l2t.rollout.game import Game, Rules, Table
+from l2t.rollout.sampler import Completion, Request
+from l2t.types import Group, Task
+
+CLOSING_S = 10  # how long a run that stops waits for its environments to close
+
+
+@dataclass
+class Rounds:
+    """Serves one call of `play`."""
+
+    rules: Rules
+    sample: Callable[[list[Request]], list[list[Completion]]]
+    should_stop: Callable[[], bool] = bool
+    in_step: bool = False  # every rank must call `sample` equally often
+    clock: Stopwatch = field(default_factory=Stopwatch)
+    waiting: deque[Game] = field(default_factory=deque)
+    live: list[Game] = field(default_factory=list)
+    crowded: bool = False  # a `start` has been kept waiting, perhaps for a slot that a live episode holds
+
+    def play(self, tasks: list[Task], seeds: list[int]) -> list[Group]:
+        tables = [Table(task, seed) for task, seed in zip(tasks, seeds, strict=True)]
+        games = [[Game(self.rules, table, number) for number in range(self.rules.like.samples)] for table in tables]
+        self.waiting.extend(game for group in games for game in group)
+        try:
+            while True:
+                # A rank that left at once on `Stopped` would miss the exchange in `_goes_on`.
+                with suppress(Stopped), self.clock("reward"):
+                    self._call_environments()
+                if not self._goes_on():
+                    break
+                with suppress(Stopped), self.clock("gen"):
+                    self._sample_turns()
+        finally:
+            wait([game.session.close() for game in self.live], CLOSING_S)
+        return [Group(table.task, [game.episode for game in group]) for table, group in zip(tables, games, strict=True)]
+
+    def _goes_on(self) -> bool:
+        mine = (bool(self.live), self.should_stop())
+        busy, stopping = zip(*(ranks.gather(mine) if self.in_step else [mine]), strict=True)
+        if any(stopping):
+            raise Stopped
+        return any(busy)
+
+    def _sample_turns(self) -> None:
+        requests = {game: game.awaits for game in self.live if isinstance(game.awaits, Request)}
+        start = time.perf_counter()
+        drawn = self.sample(list(requests.values()))
+        seconds = time.perf_counter() - start
+        for game, [completion] in zip(requests, drawn, strict=True):
+            game.episode.gen_seconds += seconds
+            game.resume(completion)
+
+    def _call_environments(self) -> None:
+        """Until every live episode waits for the policy, or for a slot."""
+        while True:
+            self._admit()
+            calls = {game: game.awaits for game in self.live if isinstance(game.awaits, Future)}
+            playing = any(not game.starting for game in self.live)
+            if self.crowded and playing:
+                calls = {game: call for game, call in calls.items() if call.done() or not game.starting}
+            if not calls:
+                return
+            done = self._wait(list(calls.values()), FIRST_COMPLETED if self.crowded and not playing else ALL_COMPLETED)
+            for game, call in calls.items():
+                if call in done:
+                    game.resume(call.exception() or call.result())
+                elif game.starting and (playing or done):
+                    self._make_way()
+                else:
+                    game.resume(EnvFault(f"no answer within {self.rules.config.timeout_s:g} s (env.timeout_s)"))
+
+    def _admit(self) -> None:
+        self.live = [game for game in self.live if game.awaits is not None]
+        while self.waiting and len(self.live) < self.rules.config.max_live_episodes:
+            self.waiting[0].begin()
+            self.live.append(self.waiting.popleft())
+
+    def _wait(self, calls: list[Future[Any]], until: str) -> set[Future[Any]]:
+        deadline = time.monotonic() + self.rules.config.timeout_s
+        while not self.should_stop():
+            done, pending = wait(calls, min(0.1, deadline - time.monotonic()), until)
+            if not pending or (done and until == FIRST_COMPLETED) or time.monotonic() >= deadline:
+                return done
+        raise Stopped
+
+    def _make_way(self) -> None:
+        if not self.crowded:
+            note("Some episodes have not started, so the others go first. Is env.max_live_episodes too high?")
+        self.crowded = True

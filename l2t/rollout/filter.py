@@ -1,0 +1,60 @@
+"""Chooses the groups that a step trains on, in launch order, and launches more while it has too few."""
+
+from collections.abc import Callable
+
+from l2t.errors import RunError
+from l2t.metrics.terminal import inert
+from l2t.recipe.schema import Recipe
+from l2t.types import Batch, Failure, Group, Sample, Selection, Verdict
+
+Launch = Callable[[int, int], tuple[list[Group], Batch]]
+"""Given `first` and `count`, draws and plays that many groups, from the step's group number `first`, counted from 0."""
+
+MAX_FAILED_LAUNCHES = 3  # in a row, without one scored episode; a server that restarts can cost a whole launch
+PUBLISHED_TIE = 1e-6
+
+
+def select_groups(launch: Launch, has_gradient: Callable[[Sample], bool], recipe: Recipe) -> Selection:
+    """Without `recipe.filter`, this is one launch."""
+    missing, config = recipe.train.prompts_per_step, recipe.filter
+    size = (config and config.launch) or missing
+    budget = (config.max_groups or 4 * max(size, missing)) if config else size
+    chosen = Selection()
+    while True:
+        undecided = len(chosen.launched) - len(chosen.verdicts)
+        if budget and undecided < missing:
+            _launch_until_scored(launch, min(size, budget), chosen)
+            budget -= min(size, budget)
+        elif undecided:
+            group, samples = chosen.launched[-undecided], chosen.samples[-undecided]
+            if not _is_useful(group, samples, has_gradient, recipe, needed=undecided <= missing):
+                chosen.verdicts.append(Verdict.UNSCORED if len(samples) < len(group.episodes) else Verdict.NO_LOSS)
+            else:
+                chosen.verdicts.append(Verdict.KEPT if missing else Verdict.SPARE)
+                missing = max(missing - 1, 0)
+        else:
+            return chosen
+
+
+def _is_useful(
+    group: Group, samples: list[Sample], has_gradient: Callable[[Sample], bool], recipe: Recipe, needed: bool
+) -> bool:
+    """`needed` says that the step cannot be filled without this group."""
+    if recipe.filter is None:
+        return bool(samples) or recipe.env is None
+    if recipe.filter.rule == "published":
+        scores = [episode.reward.score for episode in group.episodes if episode.reward]
+        return len(scores) == len(group.episodes) and (needed or max(scores) - min(scores) > PUBLISHED_TIE)
+    return any(recipe.method.kl_coef or has_gradient(sample) for sample in samples)
+
+
+def _launch_until_scored(launch: Launch, count: int, chosen: Selection) -> None:
+    for _ in range(MAX_FAILED_LAUNCHES):
+        groups, batch = launch(len(chosen.launched), count)
+        chosen.launched += groups
+        chosen.samples += batch
+        if any(batch):
+            return
+    failure = groups[0].episodes[0].outcome
+    assert isinstance(failure, Failure)
+    raise RunError(f"every episode failed, {MAX_FAILED_LAUNCHES} launches in a row. One:\n{inert(failure.reason)}")
