@@ -58,7 +58,7 @@ class ShopSimEnv(Env):
 
     def cut_short(self, end: End) -> Reward:
         assert self._lease
-        reason = "action_limit" if end == "turns" else "generation_length"
+        reason = "action_limit" if end == End.TURNS else "generation_length"
         return self._reward(self._server.act(self._lease, action="terminate", termination_reason=reason))
 
     def hidden_goal(self) -> str:

@@ -32,8 +32,6 @@ class ShopSimConfig(EnvConfig):
     max_live_episodes: int = Field(default=16, ge=1)
     """Episodes that each rank plays at once. Over all ranks they must fit into the server's slots."""
     request_timeout_s: float = Field(default=30, gt=0, le=86400)
-    """How long to wait for a connection, and for a reply."""
-    slot_timeout_s: float = Field(default=120, gt=0, le=86400)
-    """How long a new episode waits for a free slot."""
+    """How long to wait for a connection, and for a reply. The wait for a free slot ends at `timeout_s`."""
     retries: int = Field(default=4, ge=0)
     """Further attempts, after growing pauses, at a request that is safe to send again."""

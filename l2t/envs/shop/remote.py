@@ -1,9 +1,7 @@
 """The HTTP protocol of the ShopSimulator server, and the leases that this process holds there."""
 
 import os
-import threading
 from collections import deque
-from concurrent.futures import Future
 from contextlib import suppress
 from typing import Annotated, Any, TypeVar
 
@@ -63,99 +61,67 @@ class Server:
         self._config = config
         self._held: set[Lease] = set()
         self._unreleased: deque[Lease] = deque()  # finished with while the server could not be told
-        self._resets: set[threading.Thread] = set()
-        retry = urllib3.Retry(
-            config.retries, redirect=False, backoff_factor=BACKOFF_S, respect_retry_after_header=False
-        )
         # Only a failure to connect proves that a request has not arrived.
-        self._if_unsent = retry.new(read=False, other=0)
-        # The server frees the slot of a reset that it answers with an error.
+        self._if_unsent = urllib3.Retry(
+            config.retries, read=False, other=0, backoff_factor=BACKOFF_S, respect_retry_after_header=False
+        )
         self._if_refused = self._if_unsent.new(
             status_forcelist=(500, 502, 503), allowed_methods=None, raise_on_status=False
         )
-        self._always = self._if_refused.new(read=None)
 
     def check(self) -> None:
-        config = self._config
+        url, wanted = self._config.url, self._config.max_live_episodes * int(os.environ.get("WORLD_SIZE", 1))
         try:
-            health = parse(Health, self._request("/healthz", None, self._always))
+            health = parse(Health, self._request(None, self._if_refused))
         except ServerError as error:
             raise UserError(
-                f"env.url: {config.url}/healthz is not that of a ShopSimulator server with leases: {error}. "
-                "Start the server that comes with ShopSimRL, or correct the address."
+                f"env.url: no ShopSimulator server answers at {url}/healthz ({error}). "
+                "Start the one that comes with ShopSimRL, or correct the address."
             ) from None
         if not health.ready:
-            raise UserError(f"env.url: the server at {config.url} is still starting. Try again when it is ready.")
-        wanted = config.max_live_episodes * int(os.environ.get("WORLD_SIZE", 1))
-        if wanted > health.environment_slots:  # they take turns together, so one without a slot would stall the rest
+            raise UserError(f"env.url: the server at {url} is still starting. Try again when it is ready.")
+        if wanted > health.environment_slots:
             raise UserError(
-                f"env.max_live_episodes asks for {wanted} slots over all ranks, and the server has "
-                f"{health.environment_slots}. Lower it, or give the server more slots."
+                f"env.max_live_episodes needs {wanted} slots over all ranks, and the server has "
+                f"{health.environment_slots}. Lower it, or give the server more."
             )
 
     def reset(self, task_id: int) -> tuple[Lease, dict[str, Any]]:
-        """The server grants a queued reset even if its client has gone, so a thread stays to give that slot back."""
+        """Waits for as long as it takes: the server grants a queued reset even if its client has hung up, and that
+        slot is then lost. The caller gives up after `env.timeout_s`, and closes the episode when this returns.
+        """
         with suppress(IndexError):
             self.release(self._unreleased.popleft())
-        granted: Future[tuple[Lease, dict[str, Any]]] = Future()
-        thread = threading.Thread(target=self._await_slot, args=(task_id, granted), daemon=True)
-        thread.start()
-        try:
-            return granted.result(self._config.slot_timeout_s)
-        except TimeoutError:
-            granted.add_done_callback(lambda late: late.exception() or self.release(late.result()[0]))
-            raise ServerError(f"no slot came free within {self._config.slot_timeout_s:g} s") from None
+        modes = {"if_persona": True, "interaction_mode": "single_turn", "include_private_goal": False}
+        # The server frees the slot of a reset that it answers with an error, so that one may be sent again.
+        result = self._request({"action": "reset", "idx": task_id} | modes, self._if_refused, patient=True)
+        self._held.add(lease := parse(Lease, result))
+        return lease, result
 
     def act(self, lease: Lease, **request: str) -> Step:
-        return parse(Step, self._call(lease.model_dump() | request, self._if_unsent))
+        return parse(Step, self._request(lease.model_dump() | request, self._if_unsent))
 
-    def release(self, lease: Lease) -> None:
-        """Never raises. A lease that cannot be given back now is tried again at a later reset, and at exit."""
+    def release(self, lease: Lease) -> bool:
+        """A lease that cannot be given back now is tried again at a later reset, and at exit."""
         try:
-            self._call(lease.model_dump() | {"action": "release_one"}, self._always)
+            self._request(lease.model_dump() | {"action": "release_one"}, self._if_refused)
         except ServerError as error:
             if error.status != STALE_LEASE:  # which means that the slot is no longer ours
                 self._unreleased.append(lease)
-                return
+                return False
         self._held.discard(lease)
+        return True
 
     def leave(self) -> None:
-        """Gives back every slot. Each that comes free may be granted to a reset that still waits in the queue."""
-        while self._held or self._resets:
-            for lease in list(self._held):
-                self.release(lease)
-                if lease in self._held:
-                    note(f"{self._config.url} does not answer. Restart it to free the slots that this run still holds.")
-                    return
-            for thread in list(self._resets):
-                thread.join(self._config.request_timeout_s)
-                if self._held:
-                    break
-                if thread.is_alive():
-                    note(f"{self._config.url} still has this run in its queue. Restart it to keep all of its slots.")
-                    return
+        if not all(map(self.release, list(self._held))):  # stops at the first failure, so as not to delay the exit
+            note(f"{self._config.url} does not answer. Restart it to free the slots that this run still holds.")
 
-    def _await_slot(self, task_id: int, granted: Future[tuple[Lease, dict[str, Any]]]) -> None:
-        self._resets.add(threading.current_thread())
-        request = {"action": "reset", "idx": task_id, "if_persona": True, "interaction_mode": "single_turn"}
-        try:
-            result = self._call(request | {"include_private_goal": False}, self._if_refused, patient=True)
-            self._held.add(lease := parse(Lease, result))
-            granted.set_result((lease, result))
-        except ServerError as error:
-            granted.set_exception(error)
-        finally:
-            self._resets.discard(threading.current_thread())
-
-    def _call(self, request: dict[str, Any], retry: urllib3.Retry, *, patient: bool = False) -> dict[str, Any]:
-        return self._request("/api/shop_agent", request, retry, patient=patient)
-
-    def _request(self, path: str, body: Any, retry: urllib3.Retry, *, patient: bool = False) -> dict[str, Any]:
+    def _request(self, body: dict[str, Any] | None, retry: urllib3.Retry, *, patient: bool = False) -> dict[str, Any]:
+        method, path = ("POST", "/api/shop_agent") if body else ("GET", "/healthz")
         url, seconds = self._config.url.rstrip("/") + path, self._config.request_timeout_s
         timeout = urllib3.Timeout(connect=seconds, read=None if patient else seconds)
         try:
             with urllib3.PoolManager() as http:  # a kept connection could be dead, and its failure is ambiguous
-                method = "POST" if body else "GET"
                 reply = http.request(method, url, json=body, retries=retry, timeout=timeout, redirect=False)
             result = reply.json()
         except urllib3.exceptions.HTTPError as error:
