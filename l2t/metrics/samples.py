@@ -56,7 +56,9 @@ def write_samples(
 
 
 def read_samples(path: Path) -> list[SavedSample]:
-    return read_lines(path, lambda line: SavedSample.model_validate(json.loads(line)))
+    """Without the episodes whose environment failed, which say nothing of the policy."""
+    samples = read_lines(path, lambda line: SavedSample.model_validate(json.loads(line)))
+    return [sample for sample in samples if sample.end != End.FAULT]
 
 
 def _lines(groups: list[Group], prompts: list[str], tokens: Mapping[int, TokenGaps]) -> Iterator[dict[str, Any]]:

@@ -75,7 +75,7 @@ class Dialogue:
             if self.plain_calls or "look_up" not in self.chat.render(probe):
                 return None
             whole = self._after_mark(probe, [*probe.messages, _turn(action, True), _page("Found.", action.tool)])
-            turn = THINKING.sub("", whole.removeprefix(self._after_mark(probe, probe.messages))).partition("Found.")[0]
+            turn = THINKING.sub("", whole.partition("Found.")[0].removeprefix(self._after_mark(probe, probe.messages)))
             closed = not self.chat.stop_tokens.isdisjoint(self.chat.tokenize(turn))
             for template in filter(None, [getattr(tokenizer, "response_template", None), *calls.RESPONSE_TEMPLATES]):
                 if closed and calls.template_calls(turn, tokenizer, template) == [(action.tool, action.arguments)]:
