@@ -20,6 +20,7 @@ from l2t.rollout.questions import Questions
 from l2t.rollout.rollouts import Rollouts
 from l2t.runs.journal import Journal
 from l2t.runs.saver import Saver
+from l2t.skills.curriculum import Curriculum
 from l2t.types import Batch, Group, Metrics, Sample, Selection, Trace
 
 
@@ -29,6 +30,7 @@ class Trainer:
     questions: Questions
     rollouts: Rollouts
     learner: Learner
+    skills: Curriculum
     saver: Saver
     journal: Journal
     step: int = 0  # steps whose updates are done
@@ -58,34 +60,47 @@ class Trainer:
             learned, traces = self.learner.learn(chosen.batch, step, clock) if chosen.batch else ({}, {})
             with clock("sync_weights"):
                 self.send_weights()
-        record = {STEP: step, "training/epoch": self.position // len(self.questions.train)}
+        record: Metrics = {STEP: step, "training/epoch": self.position // len(self.questions.train)}
+        record |= self.skills.observe(chosen.launched, self.position)
         self.step, self.position = step, self.position + len(chosen.launched)
         self.journal.samples(step, chosen.launched, traces)
         return record | learned | self._describe(chosen, traces, clock)
 
     def launch(self, step: int, clock: Stopwatch, first: int, count: int) -> tuple[list[Group], Batch]:
-        recipe = self.recipe
-        tasks = self.questions.draw(recipe.seed, self.position + first, count)
+        recipe, position = self.recipe, self.position + first
+        tasks = self.skills.advise(self.questions.draw(recipe.seed, position, count), position)
         groups = self.rollouts.for_training(tasks, step, clock, first)
         with clock("adv"):
             return groups, build_batch(groups, self.learner.method, self.rollouts.chat, recipe.reward.success_threshold)
 
     def close_step(self, record: Metrics) -> None:
-        """Validates and saves if that is due, and logs. A resume does this again for a step that was never logged."""
-        clock = Stopwatch()
+        """Validates, saves and ends a round if that is due, and logs. A resume repeats it if it was never logged."""
+        clock, round_ends = Stopwatch(), self.skills.due(self.step)
         if self.questions.val and self._due(self.recipe.validation.every) and "timing_s/testing" not in record:
             self.journal.status("validating")
             with clock("testing"):
                 groups = self.rollouts.for_validation(self.questions.val)
             self.journal.validation(self.step, groups)
             record |= validation_metrics(groups) | {"timing_s/testing": clock.seconds["testing"]}
-        if self.step > self.saver.saved_step and self._due(self.recipe.checkpoint.every):
+        every = self.recipe.checkpoint.every
+        if self.step > self.saver.saved_step and (self._due(every) or (round_ends and every)):
             self.journal.status("saving")
             with clock("save"):
                 self.saver.save(self.step, self.position, record)
             record["timing_s/save_checkpoint"] = clock.seconds["save"]
+        if round_ends:
+            self.close_round(record, clock)
         if record.keys() != {STEP}:
             self.journal.log(record)
+
+    def close_round(self, record: Metrics, clock: Stopwatch) -> None:
+        """Comes after the save, so that a kill in the gate costs no training."""
+        self.journal.status("revising skills")
+        with clock("skills"):
+            done, metrics = self.skills.close_round(self.step)
+        record |= metrics | {"timing_s/skills": clock.seconds["skills"]}
+        self.journal.round(done)
+        self.saver.amend(self.step, record)
 
     def send_weights(self) -> None:
         self.rollouts.sampler.load_weights(merged_weights(self.learner.student.policy.model))

@@ -38,6 +38,9 @@ def evaluate(
     ckpt: Annotated[str, typer.Option(metavar="PATH", help=f"{TRAINED} With --recipe, any model.")],
     overrides: Overrides = None,
     recipe: Annotated[str | None, typer.Option(help="Take the settings from this recipe.")] = None,
+    bank: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Give an agent this skill bank, or with `trained` its own.")
+    ] = None,
     as_json: AsJson = False,
     devices: Devices = 1,
 ) -> None:
@@ -49,7 +52,7 @@ def evaluate(
     with results(as_json) as show:
         from l2t.jobs.evaluate import evaluate
 
-        metrics = evaluate(loaded, checkpoint)
+        metrics = evaluate(loaded, checkpoint, bank)
         if os.environ.get("RANK", "0") == "0":
             show(metrics)
 

@@ -46,6 +46,9 @@ class Session:
     def cut_short(self, end: End) -> Future[Reward]:
         return self._submit(lambda: _checked(self._env.cut_short(end), "cut_short", "a Reward"))
 
+    def hidden_goal(self) -> Future[str]:
+        return self._submit(lambda: str(self._env.hidden_goal()))
+
     def close(self) -> Future[None]:
         """Overtakes a step that hangs, but waits for `start`, which may yet take something that must be released."""
         if self._closed is None:

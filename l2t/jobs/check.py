@@ -23,6 +23,7 @@ from l2t.rollout.game import Rules
 from l2t.rollout.questions import Questions
 from l2t.rollout.rollouts import choose_engine, open_judge
 from l2t.rollout.sampler import Completion, Request
+from l2t.skills.setup import Setup
 from l2t.types import End, Failure, Reward, Task
 
 MEASURED_PROMPTS = 2000
@@ -35,6 +36,7 @@ def check(recipe: Recipe, devices: int) -> str:
     with open_judge(recipe, questions.train + questions.val) as judge:
         chat = Chat(recipe.model)
         questions = questions.usable(recipe, chat)
+        Setup.load(recipe.skills, questions)
         if isinstance(judge, Scorer):
             trial = _try_reward(judge, questions, chat)
         else:

@@ -1,6 +1,8 @@
 """`l2t eval`: a run's validation, without its optimizer."""
 
 from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
 
 from l2t import ranks
 from l2t.chat import Chat
@@ -16,19 +18,24 @@ from l2t.recipe.schema import Recipe
 from l2t.rollout.questions import Questions
 from l2t.rollout.rollouts import Rollouts, choose_engine, open_judge, start_sampler
 from l2t.runs.checkpoint import Checkpoint
+from l2t.skills.bank import Bank, advice, read_bank
 from l2t.types import Metrics
 
 
-def evaluate(recipe: Recipe, checkpoint: Checkpoint | None) -> Metrics:
+def evaluate(recipe: Recipe, checkpoint: Checkpoint | None, bank: str | None = None) -> Metrics:
+    """`bank` is a bank file, or "trained" for the checkpoint's own. Every episode gets all of its skills."""
     tune_process()
+    skills = _bank(bank, recipe, checkpoint) if bank is not None else []
     questions = Questions.load(recipe, with_train=False)
     if not questions.val:
         raise UserError("The recipe has no validation questions. Set data.val.")
-    note_table({"engine": choose_engine(recipe.rollout), "python": ", ".join(plugin_files(recipe))})
+    unused = "none; add `--bank trained` for the run's own" if recipe.skills.mode != "none" and checkpoint else ""
+    shown = unused if bank is None else ", ".join(skill.id for skill in skills) or "none; the bank is empty"
+    note_table({"engine": choose_engine(recipe.rollout), "python": ", ".join(plugin_files(recipe)), "skills": shown})
     standalone = recipe.model_copy(update={"model": base_of(recipe.model, checkpoint)})
     with ranks.job(), open_judge(recipe, questions.val) as judge:
         chat = Chat(standalone.model)
-        tasks = questions.usable(recipe, chat).val
+        tasks = [replace(task, advice=advice(skills)) for task in questions.usable(recipe, chat).val]
         model = load_trained(recipe.model, checkpoint, compute_dtype(recipe.model.dtype))
         with closing(start_sampler(standalone, chat)) as sampler:
             sampler.load_weights(merged_weights(model))
@@ -38,3 +45,13 @@ def evaluate(recipe: Recipe, checkpoint: Checkpoint | None) -> Metrics:
         raise RunError("the environment failed in every episode, so there is nothing to report.")
     note(sample_text(groups[0], chat.render(groups[0].task)))
     return validation_metrics(groups)
+
+
+def _bank(name: str, recipe: Recipe, checkpoint: Checkpoint | None) -> Bank:
+    if not recipe.env:
+        raise UserError("--bank advises an agent, and the recipe has no env. Leave it out.")
+    if name != "trained":
+        return read_bank(Path(name).expanduser())
+    if not (checkpoint and (state := checkpoint.state().skills)):
+        raise UserError("--bank trained: this model was not trained with a skill bank. Name a bank file.")
+    return state.bank

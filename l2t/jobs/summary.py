@@ -4,6 +4,7 @@ from l2t.learner.models import whole_shape
 from l2t.machine import describe_devices
 from l2t.notes import note, note_table
 from l2t.recipe.load import plugin_files
+from l2t.recipe.skills import SkillsConfig
 from l2t.trainer import Trainer
 
 
@@ -20,6 +21,7 @@ def print_summary(trainer: Trainer, changes: list[str]) -> None:
             "data": f"{len(trainer.questions.train):,} training and {len(trainer.questions.val):,} validation tasks",
             "steps": f"{train.steps} of {train.prompts_per_step} prompts × {recipe.rollout.samples_per_prompt} samples"
             + (f", resuming after step {trainer.step}" if trainer.step else ""),
+            "skills": _skills(recipe.skills),
             "devices": f"{describe_devices()}, ZeRO-{train.zero_stage}, {path}",
             "engine": trainer.rollouts.sampler.name,
             "python": ", ".join(plugin_files(recipe) + ["the model's own code"] * recipe.model.trust_remote_code),
@@ -29,3 +31,10 @@ def print_summary(trainer: Trainer, changes: list[str]) -> None:
     )
     for change in changes:
         note(f"changed  {change}")
+
+
+def _skills(config: SkillsConfig) -> str:
+    if config.mode == "none":
+        return ""
+    analyst = f", analysed by {config.analyst.url or 'the policy'}" * config.writes_skills
+    return f"{config.mode}, from {config.bank or 'a cold start'}, rounds of {config.round_steps} steps{analyst}"

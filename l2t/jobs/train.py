@@ -25,6 +25,8 @@ from l2t.runs.journal import Journal
 from l2t.runs.locate import Start
 from l2t.runs.saver import Saver, refuse_changes
 from l2t.signals import StopRequests
+from l2t.skills.curriculum import Curriculum
+from l2t.skills.setup import Setup
 from l2t.trainer import Trainer
 
 LOADING_ADVICE = "Use train.zero_stage=3 on more devices, train.offload_optimizer=true, or model.lora."
@@ -73,6 +75,9 @@ def assemble(
     questions = questions.usable(recipe, chat)
     fingerprints["the set of rows within data.max_prompt_tokens"] = _digest([task.index for task in questions.train])
     fingerprints["the model's tokenizer"] = _digest([chat.tokenizer.chat_template, chat.tokenize(SAMPLE_TEXT)])
+    setup = Setup.load(recipe.skills, questions, resuming=checkpoint is not None)
+    if recipe.skills.mode != "none":
+        fingerprints["the first skill bank (skills.mode, skills.bank)"] = setup.fingerprint()
     if checkpoint:
         refuse_changes(checkpoint, fingerprints)
     with memory_advice("loading the model", LOADING_ADVICE):
@@ -83,8 +88,9 @@ def assemble(
         sampler = stack.enter_context(closing(start_sampler(recipe, chat)))
     learner = Learner(recipe, method, cast)
     rollouts = Rollouts(recipe, chat, sampler, judge, stop.requested)
-    saver = Saver(recipe, learner, chat, fingerprints)
-    return Trainer(recipe, questions, rollouts, learner, saver, Journal(recipe, chat))
+    skills = Curriculum(recipe, questions, rollouts, setup, cast.fingerprint)
+    saver = Saver(recipe, learner, skills, chat, fingerprints)
+    return Trainer(recipe, questions, rollouts, learner, skills, saver, Journal(recipe, chat))
 
 
 def _checkpoint(start: Start) -> Checkpoint | None:

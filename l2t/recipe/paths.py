@@ -58,7 +58,7 @@ def recipe_name(path: Path) -> str:
 def anchor_paths(layer: Layer) -> None:
     """Make the layer's paths absolute. Values of a wrong type are left for validation to report."""
     rules: dict[str, Callable[[str, Path], str]] = {"model.path": _model, "data.train": _data, "data.val": _data}
-    rules["env.catalogue"] = _absolute
+    rules["env.catalogue"] = rules["skills.bank"] = _absolute
     for dotted, rule in (rules | dict.fromkeys(PLUGIN_KEYS, _plugin)).items():
         section, name = dotted.split(".")
         values = layer.values.get(section)

@@ -9,6 +9,7 @@ from l2t.recipe.base import Plugin, Section
 from l2t.recipe.envs import CustomEnvConfig
 from l2t.recipe.methods import AnyMethodConfig, GrpoConfig
 from l2t.recipe.shop import ShopConfig, ShopSimConfig
+from l2t.recipe.skills import SkillsConfig
 
 Kind = Literal["tooluse", "mcq", "math", "code"]
 AnyEnvConfig = Annotated[CustomEnvConfig | ShopConfig | ShopSimConfig, Field(discriminator="name")]
@@ -208,6 +209,7 @@ class Recipe(Section):
     rollout: RolloutConfig = RolloutConfig()
     filter: FilterConfig | None = None
     """Train only on groups that carry loss. `{}` turns it on with its defaults."""
+    skills: SkillsConfig = SkillsConfig()
     method: AnyMethodConfig = GrpoConfig()
     train: TrainConfig = TrainConfig()
     validation: ValidationConfig = ValidationConfig()
@@ -218,6 +220,8 @@ class Recipe(Section):
     def _check(self) -> Self:
         if self.env and self.reward.function:
             raise ValueError("an env scores its own episodes, so reward.function would not be used. Remove one")
+        if self.skills.mode != "none" and not self.env:
+            raise ValueError("a skill bank advises an agent, so skills.mode needs an env. Set env, or skills.mode=none")
         if self.filter and (self.filter.max_groups or self.train.prompts_per_step) < self.train.prompts_per_step:
             raise ValueError("filter.max_groups must be at least train.prompts_per_step")
         return self

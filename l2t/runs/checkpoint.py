@@ -9,6 +9,7 @@ from typing import TypeVar
 from pydantic import BaseModel
 
 from l2t.errors import UserError
+from l2t.skills.records import BankState
 
 FORMAT = 1
 STATE = "state.json"
@@ -33,6 +34,7 @@ class State(Stored):
     fingerprints: dict[str, str]  # of the data and the initial model, by the recipe key that names them
     skipped_in_a_row: int
     record: dict[str, int | float]  # the step's metrics, in case the run dies before it has logged them
+    skills: BankState | None = None
     files: dict[str, int] = {}  # the size of every other file in the folder
 
 

@@ -20,6 +20,7 @@ from l2t.recipe.load import dump_recipe
 from l2t.recipe.schema import Recipe
 from l2t.runs import files
 from l2t.runs.checkpoint import RECIPE, STATE, Checkpoint, State, Stored, read_stored
+from l2t.skills.records import BANKS, REPLIES, ROUNDS
 from l2t.types import Metrics
 
 LATEST = "latest_checkpointed_iteration.txt"
@@ -131,9 +132,11 @@ class RunFolder:
         # Step 0 has no checkpoint to vouch for its settings, so a run that starts again validates again.
         kept = [record for record in records if step and record[STEP] <= step]
         later = [saved.path for saved in self.checkpoints() if saved.step > step]
-        for path in [*self.path.glob("validation/step_*.jsonl"), *self.path.glob("samples/step_*.jsonl")]:
-            if (number := path.stem.removeprefix("step_")).isdecimal() and (int(number) > step or not step):
-                later.append(path)
+        for name in ("validation", "samples", BANKS, ROUNDS, REPLIES):
+            last = step if step or name == REPLIES else -1  # a saved reply names its own question and model
+            for path in (self.path / name).glob("step_*"):
+                if (number := path.stem.removeprefix("step_")).isdecimal() and int(number) > last:
+                    later.append(path)
         if step:
             files.write_text(self.path / LATEST, str(step))
         if not later and kept == records:
@@ -144,7 +147,7 @@ class RunFolder:
             if (self.path / name).exists():
                 shutil.copy(self.path / name, aside)
         for path in later:
-            (aside / path.relative_to(self.path)).parent.mkdir(exist_ok=True)
+            (aside / path.relative_to(self.path)).parent.mkdir(parents=True, exist_ok=True)
             path.rename(aside / path.relative_to(self.path))
         files.write_text(self.path / METRICS, "".join(json.dumps(record) + "\n" for record in kept))
         note(f"What the run had written after step {step} is now in {aside}.")

@@ -3,9 +3,14 @@
 from dataclasses import dataclass
 
 from l2t.chat import Chat
+from l2t.errors import RunError
 from l2t.metrics.log import Logger
 from l2t.metrics.samples import TokenGaps, write_samples
+from l2t.notes import note
 from l2t.recipe.schema import Recipe
+from l2t.runs import files
+from l2t.skills.bank import bank_text
+from l2t.skills.records import BANKS, ROUNDS, Round
 from l2t.types import Group, Metrics, Sample, Trace
 
 
@@ -34,6 +39,18 @@ class Journal:
             prompts = [self.chat.render(group.task) for group in groups]
             gaps = {id(s.episode): self._tokens(s, t.teacher_gap) for s, t in traces.items() if t.teacher_gap}
             write_samples(self.recipe.output_dir / "samples" / f"step_{step}.jsonl", groups, prompts, gaps)
+
+    def round(self, done: Round) -> None:
+        if self.logger:
+            folder, name = self.recipe.output_dir, f"step_{done.step}"
+            try:
+                (folder / ROUNDS).mkdir(parents=True, exist_ok=True)
+                files.write_text(folder / ROUNDS / f"{name}.json", done.model_dump_json(indent=1))
+                files.write_text(folder / BANKS / f"{name}.yaml", bank_text(done.bank))
+            except OSError as error:
+                raise RunError(f"cannot write to {folder / BANKS}: {error.strerror}") from error
+            refusal = f" The old bank stays: {done.gate.refusal}." if done.gate and done.gate.refusal else ""
+            note(f"Skills in the bank after step {done.step}: {len(done.bank)}, in {BANKS}/{name}.yaml.{refusal}")
 
     def _tokens(self, sample: Sample, gaps: list[float]) -> TokenGaps:
         texts = self.chat.tokenizer.batch_decode([[sample.episode.tokens[at]] for at in sample.episode.sampled])

@@ -12,8 +12,9 @@ from l2t.metrics.summary import finite
 from l2t.notes import note
 from l2t.recipe.schema import Recipe
 from l2t.runs import files
-from l2t.runs.checkpoint import Checkpoint, State
+from l2t.runs.checkpoint import STATE, Checkpoint, State
 from l2t.runs.folder import RunFolder
+from l2t.skills.curriculum import Curriculum
 from l2t.types import Metrics
 
 
@@ -30,6 +31,7 @@ def refuse_changes(checkpoint: Checkpoint, fingerprints: dict[str, str]) -> None
 class Saver:
     recipe: Recipe
     learner: Learner
+    skills: Curriculum
     chat: Chat
     fingerprints: dict[str, str]
     saved_step: int = 0
@@ -57,6 +59,13 @@ class Saver:
         ranks.barrier()
         self.saved_step = step
 
+    def amend(self, step: int, record: Metrics) -> None:
+        """Puts the next bank into this step's checkpoint, if there is one. The weights have not changed."""
+        if step and step == self.saved_step and ranks.rank() == 0:
+            saved = RunFolder(self.recipe.output_dir).checkpoint(step)
+            state = saved.state().model_copy(update={"skills": self.skills.state, "record": finite(record)})
+            files.write_text(saved.path / STATE, state.model_dump_json(indent=1))
+
     def restore(self, checkpoint: Checkpoint) -> State:
         state = checkpoint.state()
         now = self._state(state.step, state.position, state.wandb_id, {})
@@ -69,6 +78,8 @@ class Saver:
             scratch = files.partial(checkpoint.path)
         self.learner.cast.load(checkpoint.path, scratch)
         self.learner.skipped_in_a_row, self.saved_step = state.skipped_in_a_row, state.step
+        if state.skills and self.skills.active:
+            self.skills.state = state.skills
         return state
 
     def _state(self, step: int, position: int, wandb_id: str, record: Metrics) -> State:
@@ -82,4 +93,5 @@ class Saver:
             fingerprints=self.fingerprints,
             skipped_in_a_row=self.learner.skipped_in_a_row,
             record=finite(record),
+            skills=self.skills.state if self.skills.active else None,
         )

@@ -1,0 +1,141 @@
+"""An episode as the analyst sees it, and the analyst's own trial of the task. Only rank 0 runs these environments."""
+
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from l2t import ranks
+from l2t.chat import THINKING
+from l2t.envs import Action, EnvFactory, Tool
+from l2t.envs.session import Session
+from l2t.errors import Stopped
+from l2t.recipe.envs import EnvConfig
+from l2t.rollout.calls import FormatError, only_call, plain_calls, plain_instructions
+from l2t.rollout.episodes import CLOSING_S
+from l2t.skills.replies import on_first_rank
+from l2t.types import End, Group, Reward, Task
+
+Ask = Callable[[list[str], int], list[str]]
+"""The analyst's reply to each prompt, at this attempt."""
+
+
+@dataclass(eq=False)
+class Case:
+    task: Task
+    seed: int
+    transcript: str
+    solved: bool  # by the agent, or in the trial
+    goal: str = ""
+    tools: list[Tool] = field(default_factory=list)
+    trial: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, group: Group, seed: int) -> "Case":
+        """The group's first episode, without the system message and the worked examples."""
+        episode = group.episodes[0]
+        lines = [
+            f"{'Agent' if message['role'] == 'assistant' else 'Page'}: {THINKING.sub('', message['content'])}"
+            for message in episode.messages[len(group.task.messages) - 1 :]
+        ]
+        lines.append("The agent succeeded." if episode.solved else "The agent failed.")
+        return cls(group.task, seed, "\n".join(lines), episode.solved)
+
+    def text(self) -> str:
+        parts = ["You coach an agent. This is one of its episodes.", self.transcript]
+        parts += [f"The hidden goal, which the agent could not see: {self.goal}"] * bool(self.goal)
+        parts += ["\n".join(["Your own attempt at the same task:", *self.trial])] * bool(self.trial)
+        return "\n\n".join(parts)
+
+    def tool_text(self) -> str:
+        return " ".join(f"{tool.name} {tool.description} {tool.parameters}" for tool in self.tools)
+
+    def turn_prompt(self) -> str:
+        form = plain_instructions(self.tools) if self.tools else "Reply as the agent should, and say nothing else."
+        return f"{self.text()}\n\nIt is your turn. {form}"
+
+
+@dataclass(frozen=True)
+class Desk:
+    """Where cases are looked into. Every rank calls each method together."""
+
+    config: EnvConfig
+    factory: EnvFactory
+    should_stop: Callable[[], bool]
+
+    def with_goals(self, cases: list[Case]) -> list[Case]:
+        """A case whose goal cannot be read is dropped, since its lesson could not be checked for leaks."""
+        return [case for part in self._parts(cases) for case in on_first_rank(partial(self._read_goals, part))]
+
+    def try_out(self, cases: list[Case], ask: Ask, turns: int) -> None:
+        """The analyst plays each unsolved task. A fault or a failed request ends that trial alone."""
+        for part in self._parts([case for case in cases if turns and not case.solved]):
+            with self._sessions(part) as sessions:
+                news = on_first_rank(partial(self._openings, sessions))
+                for turn in range(turns + 1):
+                    for place, result in news.items():
+                        part[place].trial.append(_told(result))
+                        part[place].solved = isinstance(result, Reward) and result.acc >= 0.5
+                    live = [place for place, result in news.items() if isinstance(result, str) and turn < turns]
+                    if not live:
+                        break
+                    replies = zip(live, ask([part[place].turn_prompt() for place in live], 0), strict=True)
+                    moves = {place: THINKING.sub("", reply).strip() for place, reply in replies if reply}
+                    for place, move in moves.items():
+                        part[place].trial.append(f"You: {move}")
+                    news = on_first_rank(partial(self._steps, part, sessions, moves))
+
+    def _read_goals(self, cases: list[Case]) -> list[Case]:
+        with self._sessions(cases) as sessions:
+            openings = self._results({place: session.opened for place, session in enumerate(sessions)})
+            # A server tells the goal only once the episode has ended.
+            ended = self._results({place: sessions[place].cut_short(End.TURNS) for place in openings})
+            goals = self._results({place: sessions[place].hidden_goal() for place in ended})
+        for place, goal in goals.items():
+            cases[place].goal, cases[place].tools = goal, openings[place].tools
+        return [cases[place] for place in goals]
+
+    def _openings(self, sessions: list[Session]) -> dict[int, str | Reward]:
+        openings = self._results({place: session.opened for place, session in enumerate(sessions)})
+        return {place: opening.user for place, opening in openings.items()}
+
+    def _steps(self, cases: list[Case], sessions: list[Session], moves: dict[int, str]) -> dict[int, str | Reward]:
+        calls, mistakes = {}, {}
+        for place, move in moves.items():
+            tools = cases[place].tools
+            try:
+                calls[place] = sessions[place].step(
+                    only_call(plain_calls(move, tools), tools, move) if tools else Action(move)
+                )
+            except FormatError as error:
+                mistakes[place] = str(error)
+        return self._results(calls) | mistakes
+
+    def _results(self, calls: dict[int, Future[Any]]) -> dict[int, Any]:
+        """Without the calls that failed or hung."""
+        deadline = time.monotonic() + self.config.timeout_s
+        while wait(calls.values(), 0.1).not_done and time.monotonic() < deadline:
+            if self.should_stop():
+                raise Stopped
+        return {place: call.result() for place, call in calls.items() if call.done() and not call.exception()}
+
+    @contextmanager
+    def _sessions(self, cases: list[Case]) -> Iterator[list[Session]]:
+        sessions = [Session(self.factory, case.task.row, case.seed) for case in cases if ranks.rank() == 0]
+        try:
+            yield sessions
+        finally:
+            wait([session.close() for session in sessions], CLOSING_S)
+
+    def _parts(self, cases: list[Case]) -> list[list[Case]]:
+        size = self.config.max_live_episodes
+        return [cases[start : start + size] for start in range(0, len(cases), size)]
+
+
+def _told(result: str | Reward) -> str:
+    if isinstance(result, str):
+        return f"Page: {result}"
+    return "You succeeded." if result.acc >= 0.5 else "You failed."

@@ -1,0 +1,126 @@
+"""The bank as the trainer meets it: masks during a round, and everything else at the round's end."""
+
+import heapq
+from dataclasses import dataclass, field, replace
+from functools import partial
+from statistics import fmean
+
+from l2t.recipe.schema import Recipe
+from l2t.rewards import Scorer
+from l2t.rollout.questions import Questions
+from l2t.rollout.rollouts import Rollouts
+from l2t.seeds import derive_seed
+from l2t.skills.analyst import compile_candidates, write_cards
+from l2t.skills.bank import Bank, Mask, advice, draw_mask, inclusion
+from l2t.skills.cases import Case, Desk
+from l2t.skills.gate import run_gate
+from l2t.skills.records import REPLIES, BankState, Round
+from l2t.skills.replies import Replies
+from l2t.skills.setup import Setup
+from l2t.skills.triage import mask_metrics, noted, round_metrics, triage
+from l2t.types import Group, Metrics, Task
+
+
+@dataclass
+class Curriculum:
+    """With `skills.mode: none` it does nothing. Every rank holds the same state, and calls each method together."""
+
+    recipe: Recipe
+    questions: Questions
+    rollouts: Rollouts
+    setup: Setup
+    model_fingerprint: str
+    state: BankState = field(default_factory=BankState)
+
+    @property
+    def active(self) -> bool:
+        return self.recipe.skills.mode != "none"
+
+    def advise(self, tasks: list[Task], position: int) -> list[Task]:
+        """`position` is that of the first task in the run's stream of groups."""
+        masks = self._masks(position, len(tasks))
+        return [replace(task, advice=advice(mask)) for task, mask in zip(tasks, masks, strict=True)]
+
+    def observe(self, groups: list[Group], position: int) -> Metrics:
+        """Takes note of every group that a step launched."""
+        if not self.active:
+            return {}
+        config, bank = self.recipe.skills, self.state.bank
+        self.state.backlog = noted(self.state.backlog, groups)
+        return mask_metrics(self._masks(position, len(groups)), bank, inclusion(bank, config), config.skill_free)
+
+    def due(self, step: int) -> bool:
+        return self.active and step > self.state.step and step % self.recipe.skills.round_steps == 0
+
+    def close_round(self, step: int) -> tuple[Round, Metrics]:
+        """The state changes only at the very end, so a round that was stopped can be closed again."""
+        old, metrics = self.state.bank, dict[str, float]()
+        if step:
+            by_index = {task.index: task for task in self.questions.train}
+            wrong = [by_index[index] for index in self.state.backlog.all_wrong]
+            retried, seeds = self._play_cases(wrong, step, self.recipe.skills.retries)
+            pending, metrics = triage(self.state.backlog, retried)
+            done = Round(step=step, bank=old)
+            if self.recipe.skills.mode == "evolving":
+                done = self._revise(step, [Case.of(retried[place], seeds[place]) for place in pending])
+        elif self.setup.first_bank is None:
+            groups, seeds = self._play_cases(self._pick(self.questions.train, self._max_cases, "start"), step, 1)
+            done = self._revise(
+                step, [Case.of(g, s) for g, s in zip(groups, seeds, strict=True) if g.episodes[0].reward]
+            )
+        else:
+            done = Round(step=step, bank=self.setup.first_bank)
+        tested = [verdict.id for verdict in done.gate.verdicts if verdict.kind != "current"] if done.gate else []
+        self.state = BankState(step=step, bank=done.bank, tested=self.state.tested + tested)
+        return done, metrics | round_metrics(done, old)
+
+    def _masks(self, position: int, count: int) -> list[Mask]:
+        recipe = self.recipe
+        return [draw_mask(self.state.bank, recipe.skills, recipe.seed, position + i) for i in range(count)]
+
+    def _play_cases(self, tasks: list[Task], step: int, samples: int) -> tuple[list[Group], list[int]]:
+        """With the whole bank. These episodes are never trained on."""
+        seeds = [derive_seed(self.recipe.seed, "retry", step, place) for place in range(len(tasks))]
+        advised = [replace(task, advice=advice(self.state.bank)) for task in tasks]
+        return self.rollouts.play(advised, seeds, samples, validation=False), seeds
+
+    def _revise(self, step: int, cases: list[Case]) -> Round:
+        recipe, config, rollouts, bank = self.recipe, self.recipe.skills, self.rollouts, self.state.bank
+        assert recipe.env and not isinstance(rollouts.judge, Scorer)
+        path = recipe.output_dir / REPLIES / f"step_{step}.jsonl"
+        replies = Replies(path, rollouts, self.setup.endpoint, self.model_fingerprint)
+        desk, by_index = Desk(recipe.env, rollouts.judge, rollouts.should_stop), {c.task.index: c for c in cases}
+        analysed = self._pick([case.task for case in by_index.values()], self._max_cases, "cases", step)
+        cases = desk.with_goals([by_index[task.index] for task in analysed])
+        desk.try_out(cases, replies.ask, config.analyst.trial_turns)
+        cards = write_cards(cases, bank, replies.ask, needs_proof=config.analyst.trial_turns > 0)
+        count = config.gate.max_candidates + (0 if step else config.max_skills)
+        candidates = compile_candidates(cards, bank, self.state.tested, replies.ask, count)
+        done = Round(step=step, cards=cards, failed_requests=replies.failures, bank=bank)
+        if bank or candidates:
+            # No lesson is tested on the task that it came from.
+            used = {task.index for task in analysed} if config.gate.rule == "evidence" else set()
+            pool = [task for task in self.setup.gate_tasks if task.index not in used]
+            tasks, seed = self._pick(pool, 2 * config.gate.tasks, "gate", step), derive_seed(recipe.seed, "gate", step)
+            play = partial(self._play_pairs, tasks, seed)
+            done.gate, done.bank = run_gate(bank, candidates, min(config.gate.tasks, len(tasks)), play, config, seed)
+        return done
+
+    def _play_pairs(self, pool: list[Task], seed: int, name: str, pairs: list[tuple[Bank, Bank]]) -> list[float | None]:
+        """The two sides of a pair share their seed. Confirmation takes the pool from its other end."""
+        tasks = pool if name == "screen" else pool[::-1]
+        advised = [replace(tasks[i], advice=advice(side)) for i, pair in enumerate(pairs) for side in pair]
+        seeds = [derive_seed(seed, name, i // 2) for i in range(len(advised))]
+        groups = self.rollouts.play(advised, seeds, self.recipe.skills.gate.samples_per_task, validation=True)
+        scores = [[episode.reward.score for episode in group.episodes if episode.reward] for group in groups]
+        return [fmean(a) - fmean(b) if a and b else None for a, b in zip(scores[::2], scores[1::2], strict=True)]
+
+    @property
+    def _max_cases(self) -> int:
+        config = self.recipe.skills
+        spare = len(self.setup.gate_tasks) // 2 if config.gate.rule == "evidence" else len(self.questions.train)
+        return min(config.analyst.max_cases, spare)
+
+    def _pick(self, tasks: list[Task], count: int, *place: int | str) -> list[Task]:
+        """A seeded sample."""
+        return heapq.nsmallest(count, tasks, key=lambda task: derive_seed(self.recipe.seed, *place, task.index))

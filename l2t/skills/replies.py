@@ -1,0 +1,127 @@
+"""Asks the analyst, and saves each reply as it comes, so that a resume does not ask again."""
+
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar, cast
+
+from pydantic import BaseModel
+
+from l2t import ranks
+from l2t.errors import RunError, Stopped, UserError
+from l2t.metrics.history import read_lines
+from l2t.notes import note
+from l2t.rewards.text import encodable
+from l2t.rollout.rollouts import Rollouts
+from l2t.rollout.sampler import Request
+from l2t.seeds import derive_seed
+from l2t.skills.endpoint import Endpoint, EndpointError
+from l2t.types import Task
+
+MAX_FAILURES_IN_A_ROW = 8  # then the endpoint is left alone for the rest of the round
+
+T = TypeVar("T")
+
+
+def on_first_rank(work: Callable[[], T]) -> T:
+    """Every rank gets the result of rank 0's work, or its failure."""
+    outcome: object = None
+    if ranks.rank() == 0:
+        try:
+            outcome = work()
+        except (Stopped, UserError, RunError) as error:
+            outcome = error
+    if isinstance(outcome := ranks.gather(outcome)[0], Exception):
+        raise outcome
+    return cast(T, outcome)
+
+
+@dataclass
+class Replies:
+    """Of one round. Every rank calls `ask` together."""
+
+    path: Path
+    rollouts: Rollouts
+    endpoint: Endpoint | None  # None is the policy
+    model_fingerprint: str
+    failures: int = 0
+    failures_in_a_row: int = 0
+    saved: dict[int, str] = field(default_factory=dict)  # on rank 0
+
+    def ask(self, prompts: list[str], attempt: int = 0) -> list[str]:
+        """A request that fails gives an empty reply."""
+        keys = {prompt: self._key(prompt, attempt) for prompt in prompts}
+        missing = on_first_rank(lambda: self._missing(keys))
+        drawn = self._from_policy(missing, keys) if missing and not self.endpoint else []
+
+        def finish() -> list[str]:
+            self._save(self._from_endpoint(missing) if self.endpoint else drawn, keys)
+            return [self.saved.get(keys[prompt], "") for prompt in prompts]
+
+        return on_first_rank(finish)
+
+    def _key(self, prompt: str, attempt: int) -> int:
+        """Also the policy's seed. A reply is reused only for the same question to the same analyst."""
+        recipe = self.rollouts.recipe
+        analyst = recipe.skills.analyst.model_dump_json(exclude={"timeout_s", "max_cases", "trial_turns"})
+        return derive_seed(recipe.seed, self.model_fingerprint, analyst, attempt, prompt)
+
+    def _missing(self, keys: dict[str, int]) -> list[str]:
+        if not self.saved and self.path.exists():
+            os.truncate(self.path, self.path.read_bytes().rfind(b"\n") + 1)  # a kill may have torn the last line
+            self.saved = {line.key: line.reply for line in read_lines(self.path, _Line.model_validate_json)}
+        return [prompt for prompt, key in keys.items() if key not in self.saved]
+
+    def _save(self, replies: Iterable[tuple[str, str]], keys: dict[str, int]) -> None:
+        for prompt, reply in replies:
+            line = _Line(key=keys[prompt], reply=encodable(reply))
+            try:
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                with self.path.open("a", encoding="utf-8") as file:
+                    file.write(line.model_dump_json() + "\n")
+            except OSError as error:
+                raise RunError(f"cannot write {self.path}: {error.strerror}") from error
+            self.saved[line.key] = line.reply
+
+    def _from_endpoint(self, prompts: list[str]) -> Iterable[tuple[str, str]]:
+        if not (self.endpoint and prompts and self.failures_in_a_row < MAX_FAILURES_IN_A_ROW):
+            return
+        for prompt, reply in self.endpoint.ask_all(prompts, self.rollouts.should_stop):
+            if not isinstance(reply, EndpointError):
+                self.failures_in_a_row = 0
+                yield prompt, reply
+                continue
+            if not self.failures:
+                note(f"warning: the analyst failed, and the round goes on with the replies that it has: {reply}")
+            self.failures, self.failures_in_a_row = self.failures + 1, self.failures_in_a_row + 1
+            if self.failures_in_a_row >= MAX_FAILURES_IN_A_ROW:
+                return
+
+    def _from_policy(self, prompts: list[str], keys: dict[str, int]) -> list[tuple[str, str]]:
+        rollouts, mine = self.rollouts, prompts[ranks.rank() :: ranks.size()]
+        share = None
+        with suppress(Stopped):
+            drawn = rollouts.sampler.sample([self._request(p, keys[p]) for p in mine], rollouts.should_stop)
+            share = [(p, rollouts.chat.decode(completion.tokens)) for p, [completion] in zip(mine, drawn, strict=True)]
+        if None in (shares := ranks.gather(share)):
+            raise Stopped
+        return [pair for share in shares for pair in share or []]
+
+    def _request(self, prompt: str, seed: int) -> Request:
+        """A prompt that is too long loses its middle: the instructions open it, and the question ends it."""
+        recipe, chat = self.rollouts.recipe, self.rollouts.chat
+        assert recipe.env
+        config, limit = recipe.skills.analyst, min(recipe.env.max_tokens, chat.max_length)
+        length = min(config.max_new_tokens, limit // 2)
+        tokens = chat.encode(Task(0, "", [{"role": "user", "content": chat.defuse(prompt)}], {}, "the analyst"))
+        if len(tokens) > limit - length:
+            half = (limit - length) // 2
+            tokens = tokens[:half] + tokens[-half:]
+        return Request(tokens, 1, seed, length, config.temperature)
+
+
+class _Line(BaseModel):
+    key: int
+    reply: str
