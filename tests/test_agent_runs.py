@@ -155,7 +155,7 @@ def test_the_documented_environment_can_be_checked_and_won(guess):
     assert "Find my number" in report and "Error: make exactly one" in report and "The number was" in report
 
     def bisect(request, turn):
-        text = chat.decode(request.prompt)
+        text = chat.decode(request.prompt).rpartition("Find my")[2]
         low, high = 1, int(re.search(r"1 to (\d+)", text)[1])
         for hint in re.findall("Higher|Lower", text):
             low, high = ((low + high) // 2 + 1, high) if hint == "Higher" else (low, (low + high) // 2 - 1)
