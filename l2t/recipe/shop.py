@@ -19,8 +19,10 @@ class ShopConfig(EnvConfig):
     """Of the generated catalogue and tasks: `medium` adds sizes and budgets, and `hard` says less in the request."""
     page_size: int = Field(default=10, ge=1)
     """Products on a page of search results."""
-    worked_example: bool = True
-    """Open with one short purchase as earlier turns. A small model needs it to learn the form of a call."""
+    worked_examples: bool = True
+    """Open with two short purchases as earlier turns. A small model needs them to learn the form of a call."""
+    repeat_persona: bool = False
+    """Show the persona again below a product's options, for a small model that cannot look far back."""
 
 
 class ShopSimConfig(EnvConfig):

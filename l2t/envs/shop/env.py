@@ -19,6 +19,10 @@ TOOLS = [
     Tool("search", "Search the shop.", {"query": "words to look for"}),
     Tool("click", "Click a link on the page.", {"value": "the link's text"}),
 ]
+EXAMPLES = [
+    ("I need a glass vase.", "glass vase, clay vase, tin vase", "gold silver cream", "silver", "gold"),
+    ("Find me an iron lamp.", "iron lamp, paper lamp, tin lamp", "orange grey purple", "purple", "grey"),
+]
 
 
 def shop_factory(config: ShopConfig, tasks: Sequence[Task]) -> Callable[[Row, int], Env]:
@@ -42,7 +46,8 @@ class Shop:
         else:
             self.products = {row["id"]: Product(**row) for row in generated.products(config.difficulty)}
         self.index = Index(self.products.values())
-        self.examples = _worked_example() if config.worked_example else []
+        examples = EXAMPLES if config.worked_examples else []
+        self.examples = [turn for example in examples for turn in _worked_example(config, *example)]
 
     def goal(self, record: Record) -> Goal:
         if generated.WISH in record.fields:
@@ -61,7 +66,8 @@ class ShopEnv(Env):
         super().__init__(row, seed)
         self._examples = shop.examples
         self._goal = shop.goal(Record(row, "a task"))
-        self._visit = Visit(shop.index, shop.config.page_size)
+        reminder = _shopper(self._goal.errand.persona) if shop.config.repeat_persona else ""
+        self._visit = Visit(shop.index, shop.config.page_size, reminder)
 
     def start(self) -> Opening:
         errand = self._goal.errand
@@ -80,9 +86,13 @@ class ShopEnv(Env):
 
 def first_page(request: str, persona: str | dict[str, Any] | None) -> str:
     """The persona stands here and not in the system message, so that all tasks share their first tokens."""
+    return f"{_shopper(persona)}\nRequest: {request}".lstrip()
+
+
+def _shopper(persona: str | dict[str, Any] | None) -> str:
     if persona and not isinstance(persona, str):
         persona = json.dumps(persona, sort_keys=True, ensure_ascii=False, default=str)
-    return f"Shopper: {persona}\nRequest: {request}" if persona else f"Request: {request}"
+    return f"Shopper: {persona}" if persona else ""
 
 
 def search(query: str) -> Action:
@@ -99,12 +109,13 @@ def _act(visit: Visit, action: Action) -> str | Purchase:
     return visit.click(action.arguments["value"])
 
 
-def _worked_example() -> list[tuple[str, Action]]:
+def _worked_example(
+    config: ShopConfig, request: str, titles: str, colours: str, liked: str, disliked: str
+) -> list[tuple[str, Action]]:
     """Played in a shop of its own, so that its pages are true to form and give away no real product."""
-    options = {"colour": ["gold", "silver", "cream"]}
-    rows = [{"id": name, "title": name, "price": 9, "options": options} for name in ("glass vase", "clay vase")]
-    visit = Visit(Index(map(Product.model_validate, rows)), page_size=2)
-    actions = [search("glass vase"), click("glass vase"), click("silver"), click(BUY)]
-    pages = [first_page("I need a glass vase.", "likes silver, dislikes gold")]
-    pages += [str(_act(visit, action)) for action in actions[:-1]]
+    names, persona = titles.split(", "), f"likes {liked}, dislikes {disliked}"
+    rows = [{"id": name, "title": name, "price": 25, "options": {"colour": colours.split()}} for name in names]
+    visit = Visit(Index(map(Product.model_validate, rows)), 2, _shopper(persona) if config.repeat_persona else "")
+    actions = [search(names[0]), click(names[0]), click(liked), click(BUY)]
+    pages = [first_page(request, persona), *(str(_act(visit, action)) for action in actions[:-1])]
     return list(zip(pages, actions, strict=True))

@@ -23,8 +23,8 @@ class Purchase:
 class Visit:
     """A page shows its links in square brackets. A mistake leaves the page as it was."""
 
-    def __init__(self, index: Index, page_size: int) -> None:
-        self._index, self._page_size = index, page_size
+    def __init__(self, index: Index, page_size: int, reminder: str = "") -> None:
+        self._index, self._page_size, self._reminder = index, page_size, reminder
         self._results: list[Product] = []
         self._first = 0  # the place in the results at which the page starts
         self.links: dict[str, Callable[[], str | Purchase]] = {}
@@ -59,7 +59,7 @@ class Visit:
             + " ".join(f"[{labels[option, value]}]" + (f" +{money(more)}" if more else "") for value, more in values)
             for option, values in ((option, values.items()) for option, values in product.options.items())
         ]
-        rows = rows or [self._offer(product, choices)]
+        rows = [*rows, self._reminder] if rows else [self._offer(product, choices)]
         return _lines(f"[{BACK}] {_summary(product, '', None)}", *product.bullets, product.description, *rows)
 
     def _choose(self, product: Product, choices: Choices, option: str, value: str) -> str:

@@ -3,9 +3,9 @@
 import re
 import unicodedata
 
-_UNSPACED = r"\u3040-\u30ff\u3400-\u9fff"  # Japanese and Chinese put no spaces between words
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
-_TERM = re.compile(rf"(?=([{_UNSPACED}]{{2}}))|(?<![{_UNSPACED}])([{_UNSPACED}])|([^\W_{_UNSPACED}]+)")
+_CJK = r"\u3040-\u30ff\u3400-\u9fff"  # Japanese and Chinese put no spaces between words
+_WORD = re.compile(rf"[{_CJK}]|[^\W_{_CJK}]+")
+_TERM = re.compile(rf"(?=([{_CJK}]{{2}}))|(?<![{_CJK}])([{_CJK}])(?![{_CJK}])|([^\W_{_CJK}]+)")
 
 
 def fold(text: str) -> str:
