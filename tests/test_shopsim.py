@@ -120,7 +120,7 @@ def test_a_fault_costs_one_episode_which_is_counted_and_not_scored(server, play,
     first, touched, last = scores(groups)
     assert (first, set(touched), last) == ([1, 1], {None, 1}, [1, 1])
     metrics = selection_metrics(Selection(groups, [[]] * 3, [Verdict.SPARE] * 3)) | episode_metrics(groups)
-    assert metrics["episode/end/fault"] == pytest.approx(1 / 6)
+    assert metrics["episode/end/env_fault"] == pytest.approx(1 / 6)
     assert metrics["rollout/shopsim/scored_rate"] == pytest.approx(5 / 6)
     assert metrics["rollout/shopsim/reward_mean"] == 1
     assert len(server.sent("interact")) == 5 * len(SCRIPT) + 1  # the action was not sent again
