@@ -45,7 +45,8 @@ class Visit:
         shown = self._results[first:end]
         turns = {PREVIOUS: partial(self._list, first - self._page_size)} if first else {}
         turns |= {NEXT: partial(self._list, end)} if end < len(self._results) else {}
-        self.links = {product.id: partial(self._open, product) for product in shown} | turns
+        self.links = {product.id: partial(self._open, product) for product in shown}
+        self.links.update(turns)
         lines = [f"[{product.id}] {_summary(product, product.id, LISTED_ATTRIBUTES)}" for product in shown]
         return _lines("Results:", *lines, _bracketed(*turns))
 
