@@ -12,7 +12,7 @@ from l2t.recipe.envs import EnvConfig
 from l2t.recipe.skills import KEY_VARIABLE, AnalystConfig
 from l2t.rollout.rollouts import Rollouts
 from l2t.skills import endpoint
-from l2t.skills.analyst import compile_candidates, write_cards
+from l2t.skills.analyst import CARD_REQUEST, compile_candidates, write_cards
 from l2t.skills.bank import Skill
 from l2t.skills.cases import Case, Desk
 from l2t.skills.endpoint import Endpoint, EndpointError
@@ -46,8 +46,10 @@ def test_cards_are_read_forgivingly(reply, rewrites, refused):
     assert (card.lesson, card.rewrites, bool(card.refusal)) == (LESSON, rewrites, refused)
 
 
-@pytest.mark.parametrize("reply", ["", "Yes.", "AUDIT: the goal was to buy shoes", "<think>the goal was to buy shoes"])
-def test_neither_an_audit_nor_a_thought_becomes_a_lesson(reply):
+@pytest.mark.parametrize(
+    "reply", ["", "Yes.", CARD_REQUEST, "AUDIT: the goal was to buy shoes", "<think>the goal was to buy shoes"]
+)
+def test_no_audit_thought_or_echo_becomes_a_lesson(reply):
     assert read_card(0, reply, []).lesson == ""
 
 

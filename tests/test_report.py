@@ -14,6 +14,10 @@ from l2t.analysis.groups import group_runs
 from l2t.analysis.report import render
 from l2t.analysis.runs import Run, load_runs
 from l2t.metrics.samples import read_samples
+from l2t.recipe.skills import SkillsConfig
+from l2t.skills.bank import Skill
+from l2t.skills.gate import run_gate
+from l2t.skills.records import ROUNDS, Card, Round, Version
 from tests.simulated import question, write_run
 
 MARKUP = '</script><!--<script>window.ran=1</script><img src=x onerror="window.ran=1"><b>{{ 7*7 }}</b>'
@@ -227,3 +231,60 @@ def test_a_run_with_little_to_show_still_opens(browser, tmp_path, arguments):
     page.write_text(render(groups_of(run), "run"), encoding="utf-8")
     open_page(browser, page)
     assert "logging.save_samples=true" in texts(browser, "#teacher")[0]
+
+
+def write_agent_run(folder, seed, page=MARKUP):
+    """Its samples are episodes after a worked example. Its gate adds one skill, retires one, and refuses one."""
+    write_run(folder, seed=seed)
+    for file in folder.glob("validation/*.jsonl"):
+        lines = [json.loads(line) for line in file.read_text().splitlines()]
+        for line in lines:
+            said = ["An example", "its answer", f"Task {line['row']}", "search[town]", page, line["response"]]
+            line["messages"] = [{"role": ("user", "assistant")[i % 2], "content": s} for i, s in enumerate(said)]
+            line |= {"response": f"search[town]\n{line['response']}", "end": "stop" if line["acc"] else "turn_limit"}
+        file.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    worth = {"Hurry.": -0.2, MARKUP: 0.1}
+
+    def play(_, pairs):
+        return [sum(worth.get(s.content, 0) for s in a) - sum(worth.get(s.content, 0) for s in b) for a, b in pairs]
+
+    first = [Skill(id=f"look{seed}", content="Look first."), Skill(id="hurry", content="Hurry.")]
+    new = [Version(id=name, slot=name, kind="add", content=text) for name, text in (("x", MARKUP), ("y", "Smile."))]
+    gate, bank = run_gate(first, new, 40, play, SkillsConfig(), seed)
+    (folder / ROUNDS).mkdir(parents=True)
+    for done in (
+        Round(step=0, bank=first),
+        Round(step=6, cards=[Card(row=0, audit="for the analyst alone")], gate=gate, bank=bank),
+    ):
+        (folder / ROUNDS / f"step_{done.step}.json").write_text(done.model_dump_json())
+    return folder
+
+
+@pytest.mark.parametrize("width", [1280, 360])
+def test_agents_show_whole_episodes_and_the_history_of_their_bank(browser, tmp_path, width):
+    page = tmp_path / "report.html"
+    html = render(groups_of(*(write_agent_run(tmp_path / str(seed), seed) for seed in range(2))), "agents")
+    page.write_text(html, encoding="utf-8")
+    open_page(browser, page, width)
+    find(browser, "#questions input")[0].send_keys("Task 17")
+    find(browser, "#outcomes summary")[0].click()
+    episode = ".steps > div:first-child .response:first-of-type"
+    assert texts(browser, f"{episode} .page") == ["Task 17", MARKUP]
+    assert [text[:6] for text in texts(browser, f"{episode} .agent")] == ["search", "Action"]
+    assert all(text.endswith("out of turns") for text in texts(browser, ".wrong")) and find(browser, ".wrong")
+    shown = ".history:not([hidden])"
+    assert texts(browser, f"{shown} summary") == ["After step 0: 2 in the bank", "After step 6: 2 in the bank"]
+    assert texts(browser, f"{shown} details:last-child td:nth-child(3)") == ["kept", "retired", "added", "no gain"]
+    assert "+0.100 (+0.100 to +0.100)" in texts(browser, f"{shown} td") and MARKUP in texts(browser, f"{shown} td")
+    find(browser, "#skills option")[1].click()
+    assert texts(browser, f"{shown} td")[0] == "look1" and "for the analyst alone" not in html
+    assert browser.execute_script("return document.documentElement.scrollWidth") <= width
+
+
+@pytest.mark.parametrize(("allowance", "whole"), [(200_000, True), (10_000, False)])
+def test_long_episodes_take_the_place_of_questions_before_they_are_cut(tmp_path, monkeypatch, allowance, whole):
+    monkeypatch.setattr(excerpts, "RESPONSE_BYTES", allowance)
+    [run], _ = excerpts.validations(groups_of(write_agent_run(tmp_path / "run", 0, page="word " * 2000)))
+    pages = [attempts.responses[0].turns[2][1] for outcome in run.outcomes for attempts in outcome.attempts]
+    assert {page == "word " * 2000 for page in pages} == {whole}
+    assert len(excerpts.script_json(run)) < allowance and len(run.outcomes) < 24

@@ -32,7 +32,7 @@ PHASES = {
     "update_actor": "Update",
     "sync_weights": "Weight sync",
 }
-BETWEEN_STEPS = {"testing": "Validation", "save_checkpoint": "Saving"}
+BETWEEN_STEPS = {"testing": "Validation", "save_checkpoint": "Saving", "skills": "Skill bank"}
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,8 @@ class Response:
     count: int  # how many samples gave it
     correct: bool
     remark: str  # the reward's feedback, or why it failed
+    turns: list[tuple[str, str]]  # an agent's episode by role, in place of `text`
+    end: str | None
 
 
 @dataclass(frozen=True)
@@ -75,19 +77,19 @@ def script_json(value: object) -> str:
 
 
 def validations(groups: list[RunGroup]) -> tuple[list[Validated], list[Prompt]]:
-    runs = {name: run for name, run in _named(groups).items() if run.validations}
+    runs = {name: run for name, run in named(groups).items() if run.validations}
     prompts: dict[tuple[str, str], int] = {}  # runs share them
     shown = [_validated(name, run, RESPONSE_BYTES // len(runs), prompts) for name, run in runs.items()]
     summaries = _summaries([text for _, text in prompts])
     return shown, [
-        Prompt(place, summary, _clip(text, PROMPT_BYTES // len(prompts)))
+        Prompt(place, summary, clip(text, PROMPT_BYTES // len(prompts)))
         for (place, text), summary in zip(prompts, summaries, strict=True)
     ]
 
 
 def taught(groups: list[RunGroup]) -> dict[str, list[Taught]]:
     """By run. Only a run with a teacher that saved its training samples has any."""
-    runs = {name: run for name, run in _named(groups).items() if has_teacher(run)}
+    runs = {name: run for name, run in named(groups).items() if has_teacher(run)}
     shown = {name: _taught(run, TOKEN_BYTES // len(runs) // TAUGHT_SAMPLES) for name, run in runs.items()}
     return {name: samples for name, samples in shown.items() if samples}
 
@@ -96,7 +98,7 @@ def has_teacher(run: Run) -> bool:
     return any(key.startswith("method.teacher.") for key in run.settings)
 
 
-def _named(groups: list[RunGroup]) -> dict[str, Run]:
+def named(groups: list[RunGroup]) -> dict[str, Run]:
     return {f"{group.label}, seed {run.seed}": run for group in groups for run in group.runs}
 
 
@@ -111,7 +113,9 @@ def _validated(name: str, run: Run, allowance: int, prompts: dict[tuple[str, str
     def interest(question: Question) -> tuple[bool, float]:
         return changes[question] in ("gained", "lost"), abs(after[question] - before[question])
 
-    questions = sorted(after, key=interest, reverse=True)[: allowance // MIN_BYTES_PER_QUESTION]
+    episodes = [len(script_json(turns)) for at in samples for question in after if (turns := _turns(at[question][0]))]
+    needed = MIN_BYTES_PER_QUESTION + 2 * len(steps) * max(episodes, default=0)  # a right and a wrong one, whole
+    questions = sorted(after, key=interest, reverse=True)[: max(allowance // needed, 1)]
     outcomes = []
     for question in questions:
         prompt = (f"{question.source[:60]}, row {question.row}", samples[-1][question][0].prompt)
@@ -127,11 +131,13 @@ def _change(before: float, after: float) -> str:
 
 def _attempts(samples: list[SavedSample], allowance: int) -> Attempts:
     """Distinct responses, the commonest first, right and wrong ones in turn."""
-    counts = Counter((sample.response, sample.acc >= 0.5, sample.failure or sample.feedback) for sample in samples)
-    distinct = [
-        Response(_clip(text, allowance // 3), count, correct, _clip(remark, allowance // 8))
-        for (text, correct, remark), count in counts.most_common()
-    ]
+    counts = Counter((s.response, s.acc >= 0.5, s.failure or s.feedback, _turns(s), s.end) for s in samples)
+    distinct = []
+    for (text, correct, remark, turns, end), count in counts.most_common():
+        room = allowance if len(script_json(turns)) < allowance * 3 // 4 else allowance // 2 // max(len(turns), 1)
+        shown = [(role, clip(said, room)) for role, said in turns]
+        text = "" if turns else clip(text, allowance // 3)
+        distinct.append(Response(text, count, correct, clip(remark, allowance // 8), shown, end))
     kinds = ([response for response in distinct if response.correct == correct] for correct in (True, False))
     responses = []
     for response in filter(None, chain.from_iterable(zip_longest(*kinds))):
@@ -139,6 +145,14 @@ def _attempts(samples: list[SavedSample], allowance: int) -> Attempts:
             break
         responses.append(response)
     return Attempts(round(accuracy(samples), 3), len(samples), responses)
+
+
+def _turns(sample: SavedSample) -> tuple[tuple[str, str], ...]:
+    """An episode from the page that its first turn answers. Worked examples before that belong to the prompt."""
+    messages = [(str(message.get("role")), str(message.get("content"))) for message in sample.messages or []]
+    starts = [at for at, (role, _) in enumerate(messages) if role == "assistant"]
+    own = (at for n, at in enumerate(starts) if "\n".join(messages[i][1] for i in starts[n:]) == sample.response)
+    return tuple(messages[max(next(own, 0) - 1, 0) :])
 
 
 def _taught(run: Run, allowance: int) -> list[Taught]:
@@ -171,10 +185,10 @@ def _summaries(prompts: list[str]) -> list[str]:
     """Each prompt's most telling line: the longest of those that the fewest other prompts have."""
     lines = [list(dict.fromkeys(map(str.strip, LINE_END.split(prompt)))) for prompt in prompts]
     counts = Counter(chain.from_iterable(lines))
-    return [_clip(min(own, key=lambda line: (not line, counts[line], -len(line))), 240) for own in lines]
+    return [clip(min(own, key=lambda line: (not line, counts[line], -len(line))), 240) for own in lines]
 
 
-def _clip(text: str, allowance: int) -> str:
+def clip(text: str, allowance: int) -> str:
     """Cuts the middle until the text takes about `allowance` bytes of the page. Questions and answers end a text."""
     clipped, half = text, len(text) // 2
     while half and (size := len(script_json(clipped))) > allowance:

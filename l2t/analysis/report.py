@@ -7,7 +7,7 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
-from l2t.analysis import charts, excerpts
+from l2t.analysis import banks, charts, excerpts
 from l2t.analysis.compare import compare
 from l2t.analysis.findings import findings
 from l2t.analysis.groups import RunGroup
@@ -35,6 +35,7 @@ def render(groups: list[RunGroup], title: str, target: float | None = None) -> s
         unfinished=sum(bool(run.validations) and not run.finished for run in runs),
         has_teacher=any(map(excerpts.has_teacher, runs)),
         tables=tables(comparison),
+        banks=banks.histories(groups),
         notes=comparison.notes,
         findings=findings(groups),
         data=data,

@@ -18,7 +18,7 @@ from l2t.types import Metrics
 Series = dict[int, float]
 """Values by step, in rising order of step."""
 
-WALL_TIME_KEYS = ("timing_s/step", "timing_s/testing", "timing_s/save_checkpoint")
+WALL_TIME_KEYS = ("timing_s/step", "timing_s/testing", "timing_s/save_checkpoint", "timing_s/skills")
 
 
 class Question(NamedTuple):
@@ -105,8 +105,8 @@ def load_runs(paths: Sequence[Path], source: str | None = None) -> list[Run]:
     return [_load(folder, source) for folder in folders.values()]
 
 
-def step_files(folder: Path) -> dict[int, Path]:
-    matches = (re.fullmatch(r"step_([0-9]+)\.jsonl", path.name) for path in folder.glob("step_*.jsonl"))
+def step_files(folder: Path, suffix: str = ".jsonl") -> dict[int, Path]:
+    matches = (re.fullmatch(rf"step_([0-9]+)\{suffix}", path.name) for path in folder.glob(f"step_*{suffix}"))
     return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
 
 

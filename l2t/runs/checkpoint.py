@@ -38,7 +38,7 @@ class State(Stored):
     files: dict[str, int] = {}  # the size of every other file in the folder
 
 
-S = TypeVar("S", bound=Stored)
+S = TypeVar("S", bound=BaseModel)
 
 
 def read_stored(path: Path, model: type[S]) -> S:

@@ -2,12 +2,11 @@
 
 from l2t.skills.bank import Bank
 from l2t.skills.cases import Ask, Case
-from l2t.skills.lessons import candidate, common_words, leaks, read_candidates, read_card
+from l2t.skills.lessons import LESSON_FORM, candidate, common_words, leaks, read_candidates, read_card
 from l2t.skills.records import Card, Version
 
 COMPILER_ATTEMPTS = 5
 
-LESSON_FORM = "LESSON: under 80 words, in five parts: a title, when it applies, numbered steps, a check, and a pitfall"
 CARD_REQUEST = f"""\
 Write a lesson that would help the agent in other tasks. The agent will never see a hidden goal, so use no word of \
 this one, and no name, id or number of this task. Reply in this form:

@@ -30,6 +30,7 @@ class Case:
     transcript: str
     solved: bool  # by the agent, or in the trial
     goal: str = ""
+    rules: str = ""
     tools: list[Tool] = field(default_factory=list)
     trial: list[str] = field(default_factory=list)
 
@@ -45,7 +46,8 @@ class Case:
         return cls(group.task, seed, "\n".join(lines), episode.solved)
 
     def text(self) -> str:
-        parts = ["You coach an agent. This is one of its episodes.", self.transcript]
+        parts = ["You coach an agent. This is one of its episodes."]
+        parts += [f"Its instructions: {self.rules}"] * bool(self.rules) + [self.transcript]
         parts += [f"The hidden goal, which the agent could not see: {self.goal}"] * bool(self.goal)
         parts += ["\n".join(["Your own attempt at the same task:", *self.trial])] * bool(self.trial)
         return "\n\n".join(parts)
@@ -95,7 +97,8 @@ class Desk:
             ended = self._results({place: sessions[place].cut_short(End.TURNS) for place in openings})
             goals = self._results({place: sessions[place].hidden_goal() for place in ended})
         for place, goal in goals.items():
-            cases[place].goal, cases[place].tools = goal, openings[place].tools
+            case, opening = cases[place], openings[place]
+            case.goal, case.rules, case.tools = goal, opening.system, opening.tools
         return [cases[place] for place in goals]
 
     def _openings(self, sessions: list[Session]) -> dict[int, str | Reward]:

@@ -8,6 +8,7 @@ from l2t.chat import THINKING
 from l2t.seeds import derive_seed
 from l2t.skills.records import Card, Version
 
+LESSON_FORM = "LESSON: under 80 words, in five parts: a title, when it applies, numbered steps, a check, and a pitfall"
 MAX_CHARACTERS = 800
 MIN_GOALS = 4  # with fewer, a word that all goals share may be chance, and not their wording
 FUNCTION_WORDS = "a an and are as at be by for from if in is it its not of on or that the this to was with"
@@ -91,4 +92,4 @@ def _tidy(text: str) -> str:
     text = "\n".join(dict.fromkeys(lines)).strip()
     if len(text) > MAX_CHARACTERS:
         text = text[:MAX_CHARACTERS].rsplit(maxsplit=1)[0]
-    return text if len(_words(text)) >= 3 else ""
+    return text if len(_words(text) - _words(LESSON_FORM)) >= 2 else ""  # a small model may just repeat the form

@@ -4,6 +4,7 @@
 const data = JSON.parse(document.getElementById("data").textContent);
 const COLOURS = ["#2f74d0", "#e07b1a", "#1e9e74", "#c9468c", "#8462d6", "#a8922a", "#36a9c9", "#d6453a", "#7b8591"];
 const DASHES = ["solid", "dash", "dot"];
+const ENDS = { turn_limit: "out of turns", length: "a turn was too long", context_full: "context full" };
 const PAGE_SIZE = 15;
 const hiddenGroups = new Set();
 let byTime = false;
@@ -140,10 +141,12 @@ function setUpCharts() {
 
 // Validation questions
 
-function responseBlock({ text, count, correct, remark }) {
-  const verdict = `${correct ? "Correct" : "Wrong"}${count > 1 ? ` × ${count}` : ""}`;
+function responseBlock({ text, count, correct, remark, turns, end }) {
+  const verdict = `${correct ? "Correct" : "Wrong"}${count > 1 ? ` × ${count}` : ""}${ENDS[end] ? `, ${ENDS[end]}` : ""}`;
+  const turn = ([role, said]) => element("pre", { className: role === "assistant" ? "agent" : "page" }, said);
+  const body = turns.length ? turns.map(turn) : [element("pre", {}, text)];
   const heading = element("span", { className: `verdict ${correct ? "right" : "wrong"}` }, verdict);
-  return element("div", { className: "response" }, heading, element("pre", {}, text), element("small", {}, remark));
+  return element("div", { className: "response" }, heading, ...body, element("small", {}, remark));
 }
 
 function attemptsColumn({ accuracy, samples, responses }, step) {
@@ -170,7 +173,8 @@ function outcomeRow(outcome, steps) {
 }
 
 function mentions(outcome, words) {
-  const responses = outcome.attempts.flatMap((attempts) => attempts.responses.map((response) => response.text));
+  const said = ({ text, turns }) => [text, ...turns.map((turn) => turn[1])];
+  const responses = outcome.attempts.flatMap((attempts) => attempts.responses).flatMap(said);
   return [...Object.values(data.prompts[outcome.question]), ...responses].some((text) => text.toLowerCase().includes(words));
 }
 
@@ -224,6 +228,12 @@ function setUpTeacher() {
   fillSelect($("#teacher select"), Object.keys(data.taught), (i) => $("#taught").replaceChildren(...runs[i].map(taughtCard)));
 }
 
+function setUpSkills() {
+  const show = (chosen) => document.querySelectorAll(".history").forEach((node, i) => (node.hidden = i !== chosen));
+  fillSelect($("#skills select"), [], show);
+}
+
 setUpCharts();
+if ($("#skills")) setUpSkills();
 if ($("#questions")) setUpQuestions();
 if ($("#taught")) setUpTeacher();
