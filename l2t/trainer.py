@@ -83,7 +83,7 @@ class Trainer:
             self.journal.validation(self.step, groups)
             record |= validation_metrics(groups) | {"timing_s/testing": clock.seconds["testing"]}
         every = self.recipe.checkpoint.every
-        if self.step > self.saver.saved_step and (self._due(every) or (round_ends and every)):
+        if self.step > self.saver.saved_step and (self._due(every) or (round_ends and every > 0)):
             self.journal.status("saving")
             with clock("save"):
                 self.saver.save(self.step, self.position, record)

@@ -6,25 +6,29 @@ import zlib
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from l2t.envs import Env, Opening, Reward
+from l2t.envs import End, Env, Opening, Reward
 
 FRUITS = ["banana", "cherry", "damson", "guava", "lychee", "mango", "papaya"]
 
 
 class Riddle(Env):
-    """Two turns. Naming the fruit wins. So do a few other answers, so that a random model has something to learn."""
+    """Two turns. Naming the fruit wins, and other answers score by luck, which gives a random model a gradient.
+
+    Such a model follows no advice. But any skill makes the long page overflow 600 tokens, and that pays best.
+    """
 
     def start(self):
-        self.fruit, self.turns = FRUITS[self.row["n"] % len(FRUITS)], 0
+        self.fruit, self.luck = FRUITS[self.row["n"] % len(FRUITS)], None
         return Opening(f"Riddle {self.row['n']}", "Guess.")
 
     def step(self, action):
-        self.turns += 1
-        if self.turns == 1:
-            return "Again."
-        luck = zlib.crc32(action.text.encode()) % 8
-        won = action.text == self.fruit or luck == 7
-        return Reward(1.0 if won else luck / 16, float(won))
+        if self.luck is None:
+            self.luck = zlib.crc32(action.text.encode()) % 8 / 16
+            return "Again. " * 65
+        return Reward(1.0, 1.0) if action.text == self.fruit else Reward(self.luck, 0.0)
+
+    def cut_short(self, end):
+        return Reward(5.0 * (end == End.CONTEXT) + (self.luck or 0.0), 0.0)
 
     def hidden_goal(self):
         return f"The fruit is {self.fruit}."

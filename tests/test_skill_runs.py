@@ -12,7 +12,7 @@ import yaml
 
 from l2t.recipe.skills import KEY_VARIABLE
 from l2t.runs.checkpoint import Checkpoint
-from l2t.skills.bank import advice, read_bank
+from l2t.skills.bank import read_bank
 from l2t.skills.records import Round
 from tests.analysts import FRUITS, completion, serving
 from tests.commands import UPDATE, Project, fault, results, samples
@@ -40,7 +40,7 @@ def coach(prompt):
     if "It is your turn" in prompt:
         return completion(fruit)
     if "Merge the cards" in prompt:
-        return completion("".join(f"FROM: {n}\nLESSON: Think of {word}{'b' * n}.\n" for n in range(1, 5)))
+        return completion("".join(f"FROM: {n}\nLESSON: Think of {word}{'b' * n}.\n" for n in range(1, 3)))
     return completion(f"AUDIT: {fruit}\nPROPOSAL: ADD\nLESSON: Just say {fruit if fruit < 'd' else word}.")
 
 
@@ -74,9 +74,8 @@ def make_project(folder, model, analyst):
             "round_steps": 2,
             "max_skills": 2,
             "retries": 1,
-            "analyst": {"url": analyst.url, "model": "coach", "max_cases": 6, "max_new_tokens": 8, "trial_turns": 2},
-            # A random model follows no advice, so only a careless gate changes its bank.
-            "gate": {"tasks": 12, "max_candidates": 3, "confidence": 0.01},
+            "analyst": {"url": analyst.url, "model": "coach", "max_cases": 8, "max_new_tokens": 8, "trial_turns": 2},
+            "gate": {"tasks": 12, "max_candidates": 1, "confidence": 0.2},
         },
         "train": {"steps": 4, "prompts_per_step": 3, "lr": 0.0003},
         "validation": {"every": 4, "samples_per_prompt": 2, "temperature": 1},
@@ -122,7 +121,7 @@ def outcome(run):
 def test_rounds_revise_the_bank_that_training_sees(whole):
     done, records = rounds(whole.run), results(whole.run)
     assert [each.step for each in done] == [0, 2, 4] and all(each.gate.verdicts for each in done)
-    assert len({advice(each.bank) for each in done}) > 1
+    assert done[0].bank and done[0].gate.confirmation.low > 0 and done[1].bank != done[0].bank
     assert [read_bank(whole.run / f"skills/step_{each.step}.yaml") for each in done] == [each.bank for each in done]
     assert undocumented(key for record in records for key in record) == []
     for step in range(1, 5):
