@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jinja2
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from l2t.errors import UserError
@@ -17,7 +18,7 @@ def loading(path: str) -> Iterator[None]:
     """Reports a model that cannot be read as the user's mistake."""
     try:
         yield
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         cause = " ".join(str(error).split())
         if "trust_remote_code" in cause:
             cause = "it comes with Python code of its own. If you trust that code, set model.trust_remote_code=true."

@@ -20,9 +20,9 @@ class Child:
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str], output: IO[str] | None = None) -> None:
         # The guard waits on a pipe that only this process holds open, and then kills its own process group.
-        self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", "read line; kill -s KILL 0"], stdin=subprocess.PIPE, process_group=0
-        )
+        # It outlasts the SIGTERM that a job scheduler sends to every process at once.
+        script = "trap '' HUP INT TERM; read line; kill -s KILL 0"
+        self._guard = subprocess.Popen(["/bin/sh", "-c", script], stdin=subprocess.PIPE, process_group=0)
         self.process = subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
@@ -35,6 +35,7 @@ class Child:
     def kill(self) -> None:
         if self._guard.returncode is None:
             self._guard.communicate()
+        self.process.kill()  # in case it has left the group, or something has killed the guard
         self.process.wait()
 
 

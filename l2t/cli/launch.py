@@ -5,10 +5,15 @@ import signal
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
+from typing import Any
 
 from l2t.errors import RunError, UserError
 from l2t.processes import L2T, Child, thread_share
-from l2t.signals import SIGNALS
+from l2t.signals import SIGNALS, StopRequests
+
+ORDERLY = {0, *(128 + number for number in SIGNALS)}
+KILLED = "The system does this when memory runs out: lower train.max_tokens_per_pass or --devices."
 
 
 def spread_over(devices: int) -> None:
@@ -16,35 +21,49 @@ def spread_over(devices: int) -> None:
     if "WORLD_SIZE" in os.environ:
         if devices not in (1, int(os.environ.get("LOCAL_WORLD_SIZE", 1))):
             raise UserError("Under torchrun, leave out --devices: its --nproc-per-node sets the number of ranks.")
+        sys.excepthook = _late_traceback
     elif devices > 1:
-        with tempfile.TemporaryDirectory(prefix="l2t-") as folder:
-            sys.exit(_supervise(devices, f"{folder}/rendezvous"))
+        stop = StopRequests()
+        with stop, ExitStack() as stack:
+            status = _wait(_start(devices, stack), stop)
+        sys.exit(status)
 
 
-def _supervise(devices: int, rendezvous: str) -> int:
-    job = {"WORLD_SIZE": str(devices), "LOCAL_WORLD_SIZE": str(devices), "L2T_RENDEZVOUS": rendezvous}
-    children = [
-        Child([*L2T, *sys.argv[1:]], job | thread_share(devices) | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
-        for rank in range(devices)
-    ]
+def _late_traceback(*error: Any) -> None:
+    """A rank's death breaks the others' collectives. The launcher ends them meanwhile, so only the cause shows."""
+    time.sleep(2)
+    sys.__excepthook__(*error)
 
-    def forward(number: int, _: object) -> None:
-        for child in children:
-            child.process.send_signal(number)
 
-    for number in SIGNALS:
-        signal.signal(number, forward)
-    orderly = {None, 0, *(128 + number for number in SIGNALS)}
-    try:
-        while True:
-            statuses = [child.process.poll() for child in children]
-            for rank, status in enumerate(statuses):
-                if status is not None and status < 0:
-                    hint = " The system does this when memory runs out." if -status == signal.SIGKILL else ""
-                    raise RunError(f"rank {rank} was ended by {signal.Signals(-status).name}.{hint}")
-            if None not in statuses or set(statuses) - orderly:
-                return max(filter(None, set(statuses) - orderly or statuses), default=0)
-            time.sleep(0.05)
-    finally:
-        for child in children:
-            child.kill()
+def _start(devices: int, stack: ExitStack) -> list[Child]:
+    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="l2t-"))
+    job = {"WORLD_SIZE": str(devices), "LOCAL_WORLD_SIZE": str(devices), "L2T_RENDEZVOUS": f"{folder}/rendezvous"}
+    children = []
+    for rank in range(devices):
+        place = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+        children.append(Child([*L2T, *sys.argv[1:]], job | thread_share(devices) | place))
+        stack.callback(children[-1].kill)
+    return children
+
+
+def _wait(children: list[Child], stop: StopRequests) -> int:
+    """Until a rank fails, or rank 0, which has the last word in every command, ends."""
+    told = False
+    while True:
+        if stop.requested() and not told:
+            told = True
+            for child in children:  # unlike SIGINT, this also ends a rank that is still waiting for the others to load
+                child.process.terminate()
+        statuses = [child.process.poll() for child in children]
+        for rank, status in enumerate(statuses):
+            if status is None or status in ORDERLY:
+                continue
+            if status > 0:
+                sys.exit(status)
+            if status == -signal.SIGTERM and stop.requested():
+                return 0
+            hint = f" {KILLED}" if status == -signal.SIGKILL else ""
+            raise RunError(f"rank {rank} was ended by {signal.Signals(-status).name}.{hint}")
+        if statuses[0] is not None:
+            return statuses[0]
+        time.sleep(0.05)

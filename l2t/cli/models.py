@@ -61,12 +61,19 @@ def export(
     dtype: Annotated[Precision | None, typer.Option(help="Default: as trained, or float32 for an adapter.")] = None,
 ) -> None:
     """Write a plain Transformers model folder, with any adapter merged."""
-    from l2t.runs.locate import trained_model
+    from l2t.recipe.load import load_recipe
+    from l2t.runs.checkpoint import RECIPE
+    from l2t.runs.locate import saved_model
 
-    if out.exists() and (out.is_file() or any(out.iterdir())):
-        raise UserError(f"{out} already exists. Name a new or empty folder.")
-    recipe, checkpoint = trained_model(path, None, overrides or [])
-    assert checkpoint
+    if not (checkpoint := saved_model(path)):
+        raise UserError(f"{path} is neither a run nor a global_step_N folder.")
+    recipe = load_recipe(checkpoint.path / RECIPE, overrides or [])
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        if out.exists() and (out.is_file() or any(out.iterdir())):
+            raise UserError(f"{out} already exists. Name a new or empty folder.")
+    except OSError as error:
+        raise UserError(f"cannot write {out}: {error.strerror}.") from error
     from l2t.jobs.export import export
 
     export(recipe, checkpoint, out.resolve(), dtype)

@@ -1,14 +1,16 @@
 """`l2t train` and `l2t resume`."""
 
+import errno
 import os
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from l2t.cli.launch import spread_over
 from l2t.cli.shared import Devices, Overrides, RecipeArgument
-from l2t.errors import UserError
+from l2t.errors import RunError, UserError
 
 if TYPE_CHECKING:
     from l2t.runs.locate import Start
@@ -24,7 +26,8 @@ def train(recipe: RecipeArgument, overrides: Overrides = None, devices: Devices 
     from l2t.runs.locate import new_run
 
     spread_over(devices)
-    _run(new_run(recipe, overrides or []))
+    with _disk_errors():
+        _run(new_run(recipe, overrides or []))
 
 
 def resume(run: Run = None, overrides: Overrides = None, devices: Devices = 1) -> None:
@@ -34,7 +37,20 @@ def resume(run: Run = None, overrides: Overrides = None, devices: Devices = 1) -
     spread_over(devices)
     if run and "=" in run and not os.path.exists(run):  # noqa: PTH110  (unlike Path's, it accepts any length)
         overrides, run = [run, *(overrides or [])], None
-    _run(resumed_run(run, overrides or []))
+    with _disk_errors():
+        _run(resumed_run(run, overrides or []))
+
+
+@contextmanager
+def _disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise RunError(f"the disk is full ({error}). Checkpoints are intact: make room and resume.") from error
+        if error.errno in (errno.EACCES, errno.EROFS):
+            raise UserError(f"cannot use {error.filename}: {error.strerror}.") from error
+        raise
 
 
 def _run(start: "Start") -> None:

@@ -19,12 +19,12 @@ def export(recipe: Recipe, checkpoint: Checkpoint, out: Path, dtype: str | None)
     model = load_trained(recipe.model, checkpoint, torch.float32 if is_adapter(checkpoint) else "auto")
     precision = getattr(torch, dtype) if dtype else model.dtype
     weights = {name: weight.to(precision) for name, weight in merged_weights(model)}
-    folder = files.partial(out)
+    tokenizer, folder = Chat(base_of(recipe.model, checkpoint)).tokenizer, files.partial(out)
     try:
         shutil.rmtree(folder, ignore_errors=True)
         model.to(precision).save_pretrained(folder, state_dict=weights)
-        Chat(base_of(recipe.model, checkpoint)).tokenizer.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
         files.publish(out)
-    except OSError as error:
+    except Exception as error:  # each library has its own for a full disk
         shutil.rmtree(folder, ignore_errors=True)
         raise RunError(f"cannot write {out}: {error}") from error

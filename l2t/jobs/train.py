@@ -37,7 +37,10 @@ def train(start: Start) -> None:
     recipe, folder = start.recipe, start.folder
     with ranks.job(), ExitStack() as stack:
         ranks.barrier()  # rank 0 has the lock
+        if not all(ranks.gather(folder.holds_run())):
+            raise UserError(f"output_dir: not every machine sees {folder.path}. Put it on a shared file system.")
         checkpoint = _checkpoint(start)
+        changes = start.changes(checkpoint)
         stop = StopRequests()
         trainer = assemble(recipe, checkpoint, stack, stop)
         record: dict[str, Any] = {STEP: 0}
@@ -50,7 +53,7 @@ def train(start: Start) -> None:
             folder.prune(recipe.checkpoint.keep, record)
             trainer.journal.logger = stack.enter_context(Logger(recipe, folder.info().wandb_id, trainer.step + 1))
         logged = ranks.gather(ranks.rank() == 0 and folder.logged(trainer.step))[0]
-        print_summary(trainer, start.changes)
+        print_summary(trainer, changes)
         with stop:
             try:
                 trainer.run(record, logged)

@@ -1,14 +1,17 @@
 """Opens a checkpoint's model for `eval` and `export`. Nothing is unpickled."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 
+from l2t.chat import loading
 from l2t.errors import UserError
 from l2t.learner.models import fingerprint, load_model
+from l2t.notes import note
 from l2t.recipe.schema import ModelConfig
 from l2t.runs.checkpoint import Checkpoint
-from l2t.runs.saver import refuse_changes
 
 
 def is_adapter(checkpoint: Checkpoint | None) -> bool:
@@ -23,12 +26,28 @@ def base_of(config: ModelConfig, checkpoint: Checkpoint | None) -> ModelConfig:
 
 
 def load_trained(config: ModelConfig, checkpoint: Checkpoint | None, dtype: torch.dtype | str) -> Any:
+    if config.trust_remote_code:
+        note("model.trust_remote_code is on, so Python code that comes with the model runs.")
     model = load_model(base_of(config, checkpoint), dtype)
     if checkpoint and is_adapter(checkpoint):
-        import peft
-
-        if not (checkpoint.model / "adapter_model.safetensors").is_file():  # PEFT would turn to a pickle
-            raise UserError(f"{checkpoint.model} has no adapter_model.safetensors.")
-        refuse_changes(checkpoint, {"model.path": fingerprint(model)})
-        peft.PeftModel.from_pretrained(model, checkpoint.model, autocast_adapter_dtype=False, torch_device="cpu")
+        if checkpoint.state().fingerprints["model.path"] != fingerprint(model):
+            raise UserError(
+                f"model.path: {config.path} is not the model on which the adapter in {checkpoint.path} was trained. "
+                "Add model.path=FOLDER with the original."
+            )
+        _add_saved_adapter(model, checkpoint.model)
     return model
+
+
+def _add_saved_adapter(model: Any, folder: Path) -> None:
+    """PEFT's own loader would turn to a pickle without the file, and only warns of missing tensors."""
+    import peft
+
+    with loading(str(folder)):
+        saved = load_file(folder / "adapter_model.safetensors")
+        adapted = peft.get_peft_model(model, peft.PeftConfig.from_pretrained(folder), autocast_adapter_dtype=False)
+    wanted = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+    for name, tensor in wanted.items():
+        if name not in saved or saved[name].shape != tensor.shape:
+            raise UserError(f"{folder} is damaged: it has no {name} of shape {tuple(tensor.shape)}.")
+    peft.set_peft_model_state_dict(adapted, saved)

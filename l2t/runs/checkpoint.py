@@ -39,6 +39,10 @@ class State(Stored):
 S = TypeVar("S", bound=Stored)
 
 
+class Unreadable(UserError):
+    """A stored file is missing or damaged."""
+
+
 def read_stored(path: Path, model: type[S]) -> S:
     try:
         content = json.loads(path.read_bytes())
@@ -46,7 +50,7 @@ def read_stored(path: Path, model: type[S]) -> S:
             raise UserError(f"{path} has format {content['format']}, and this l2t reads up to {FORMAT}. Upgrade l2t.")
         return model.model_validate(content)
     except (OSError, ValueError) as error:
-        raise UserError(f"cannot read {path}: {error}") from error
+        raise Unreadable(f"cannot read {path}: {error}") from error
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ class Checkpoint:
     @classmethod
     def at(cls, path: Path) -> "Checkpoint | None":
         """None unless `path` is a folder with a checkpoint's name."""
-        return cls(path) if re.fullmatch(r"global_step_\d+", path.name) and path.is_dir() else None
+        return cls(path) if re.fullmatch(r"global_step_\d{1,18}", path.name) and path.is_dir() else None
 
     @property
     def step(self) -> int:
@@ -71,9 +75,11 @@ class Checkpoint:
 
     def flaw(self, within: str = "") -> str | None:
         """What is missing or cut short, of the files whose path starts with `within`."""
-        if not (self.path / STATE).is_file():
-            return f"it has no {STATE}"
-        for name, size in self.state().files.items():
+        try:
+            sizes = self.state().files
+        except Unreadable:
+            return f"its {STATE} is missing or damaged"
+        for name, size in sizes.items():
             if not name.startswith(within):
                 continue
             if not (self.path / name).is_file():

@@ -36,7 +36,14 @@ class RunFolder:
     path: Path
 
     def holds_run(self) -> bool:
-        return any((self.path / name).exists() for name in (RECIPE, METRICS, LATEST)) or bool(self.checkpoints())
+        return (self.path / RECIPE).exists() or self.has_progress()
+
+    def has_progress(self) -> bool:
+        return any((self.path / name).exists() for name in (METRICS, LATEST)) or bool(self.checkpoints())
+
+    def is_resumable(self) -> bool:
+        """A folder with only a recipe.yaml may be a user's project, whose recipe a resume would overwrite."""
+        return (self.path / RECIPE).is_file() and ((self.path / INFO).exists() or self.has_progress())
 
     @contextmanager
     def lock(self) -> Iterator[None]:
@@ -79,9 +86,11 @@ class RunFolder:
 
     def latest(self, within: str = "") -> Checkpoint | None:
         """The newest checkpoint up to the recorded one whose files under `within` are whole."""
-        marker = (self.path / LATEST).read_text().strip() if (self.path / LATEST).exists() else None
+        marker = (
+            (self.path / LATEST).read_text(errors="replace")[:18].strip() if (self.path / LATEST).exists() else None
+        )
         if marker is not None and not marker.isdecimal():
-            raise UserError(f"{self.path / LATEST} should hold a step number, not {marker[:20]!r}.")
+            raise UserError(f"{self.path / LATEST} should hold a step number, not {marker!r}.")
         candidates = [saved for saved in self.checkpoints() if marker is None or saved.step <= int(marker)]
         if marker and self.checkpoint(int(marker)) not in candidates:
             candidates.append(self.checkpoint(int(marker)))
@@ -109,7 +118,7 @@ class RunFolder:
 
     def prune(self, keep: int, record: Metrics) -> None:
         """`record` is the newest step's, which may not be logged yet."""
-        saved = self.checkpoints()
+        saved = [each for each in self.checkpoints() if not each.flaw()]  # a damaged one takes no whole one's place
         scores = {int(each[STEP]): _accuracy(each) for each in [*read_metrics(self.path), record]}
         validated = [each for each in saved if scores.get(each.step) is not None]
         best = max(reversed(validated), key=lambda each: scores[each.step] or 0.0, default=None)

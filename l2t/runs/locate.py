@@ -1,16 +1,18 @@
 """From a command's arguments to a run, a checkpoint and the recipe to go on with. Imports no torch."""
 
 import json
+import os
 import shlex
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from l2t.errors import UserError
+from l2t.metrics.history import FILE as METRICS
 from l2t.notes import note
 from l2t.recipe.load import flatten, load_recipe
 from l2t.recipe.paths import find_recipe
 from l2t.recipe.schema import Recipe
-from l2t.runs.checkpoint import RECIPE, Checkpoint
+from l2t.runs.checkpoint import RECIPE, STATE, Checkpoint
 from l2t.runs.folder import RunFolder
 
 RUNS = Path("checkpoints")
@@ -24,7 +26,6 @@ class Start:
     overridden: list[str]
     resuming: bool = False
     checkpoint: Checkpoint | None = None  # one that was asked for by name; otherwise the latest
-    changes: list[str] = field(default_factory=list)
 
     @property
     def folder(self) -> RunFolder:
@@ -35,6 +36,12 @@ class Start:
             path = shlex.quote(str(self.folder.path))
             raise UserError(f"{path} already holds a run. Continue it with `l2t resume {path}`, or set output_dir.")
 
+    def changes(self, checkpoint: Checkpoint | None) -> list[str]:
+        """Against the checkpoint's own recipe, so that an edit of the run's recipe.yaml shows too."""
+        old, new = flatten(load_recipe((checkpoint or self.folder).path / RECIPE)), flatten(self.recipe)
+        changed = [key for key in old | new if old.get(key) != new.get(key) and key != "output_dir"]
+        return [f"{key}: {old.get(key)} → {new.get(key)}" for key in changed]
+
 
 def new_run(recipe: str, overrides: list[str]) -> Start:
     return Start(load_recipe(recipe, overrides), _keys(overrides))
@@ -42,66 +49,87 @@ def new_run(recipe: str, overrides: list[str]) -> Start:
 
 def resumed_run(run: str | None, overrides: list[str]) -> Start:
     """Given a recipe file, its settings count, except those that the run was given on the command line."""
-    path = Path(run).expanduser() if run else _newest_run()
-    file = None
-    if not path.is_dir():
+    path, file = Path(os.path.expanduser(run)) if run else _newest_run(), None  # noqa: PTH111
+    if path.name == RECIPE and (RunFolder(path.parent).is_resumable() or _checkpoint_in(path.parent)):
+        path = path.parent
+    elif not os.path.isdir(path):  # noqa: PTH112  (unlike Path's, these accept any name)
         try:
             file = find_recipe(path)
         except UserError:
             raise UserError(f"there is no run or recipe at {path}. Start a run with `l2t train`.") from None
-        path = path.parent if _in_run(path) else load_recipe(file, overrides).output_dir
-    checkpoint = Checkpoint.at(path.absolute())
-    folder = RunFolder(checkpoint.path.parent if checkpoint else path)
-    if not (folder.path / RECIPE).is_file():
-        raise UserError(f"{folder.path} holds no run: it has no {RECIPE}. Start one with `l2t train`.")
-
-    here = f"output_dir={json.dumps(str(folder.path))}"
-    before = load_recipe(folder.path / RECIPE, [here])
-    old, kept = flatten(before), folder.info().overridden
+        path = load_recipe(file, overrides).output_dir
     if "output_dir" in _keys(overrides) and not file:
         raise UserError("A resume always writes to the folder given. To branch a run, copy its folder first.")
-    if file:
-        same_method = "method.name" not in _keys(overrides)
-        pinned = [key for key in old if _under(key, kept) and (same_method or not _under(key, ["method"]))]
-        earlier = [f"{key}={json.dumps(old[key])}" for key in pinned]
-        recipe = load_recipe(file, [*earlier, *overrides, here])
-    else:
-        recipe = load_recipe(folder.path / RECIPE, [*overrides, here])
-    new = flatten(recipe)
-    changes = [f"{key}: {old.get(key)} → {new.get(key)}" for key in old | new if old.get(key) != new.get(key)]
-    return Start(recipe, sorted({*kept, *_keys(overrides)}), True, checkpoint, changes)
+    checkpoint = _checkpoint_in(path)
+    folder = RunFolder(checkpoint.path.parent if checkpoint else path)
+    if checkpoint and not (Checkpoint.at(checkpoint.path) and folder.is_resumable()):
+        raise UserError(f"{path} is a checkpoint outside a run. Put it in its run's folder, as global_step_N.")
+    if not folder.is_resumable():
+        raise UserError(f"{folder.path} holds no run. Name a run's folder, or start one with `l2t train`.")
+    kept = folder.info().overridden
+    earlier = _earlier_overrides(folder, kept, file, overrides) if file else []
+    recipe = load_recipe(file or folder.path / RECIPE, [*earlier, *overrides, _setting("output_dir", str(folder.path))])
+    return Start(recipe, sorted({*kept, *_keys(overrides)}), True, checkpoint)
 
 
 def trained_model(path: str, recipe_file: str | None, overrides: list[str]) -> tuple[Recipe, Checkpoint | None]:
     """A run's latest checkpoint or a named one, with the recipe that it was saved with. With a recipe, any model."""
-    folder = Path(path).expanduser().absolute()
-    checkpoint = Checkpoint.at(folder) or (Checkpoint.at(folder.parent) if folder.name == "model" else None)
-    if not checkpoint and RunFolder(folder).holds_run():
-        checkpoint = RunFolder(folder).latest(within="model/")
-        if not checkpoint:
-            raise UserError(f"{path} has no checkpoint yet.")
+    checkpoint = saved_model(path)
     if not checkpoint:
         if not recipe_file:
             raise UserError(f"{path} is neither a run nor a global_step_N folder. For any other model, add --recipe.")
-        return load_recipe(recipe_file, [*overrides, f"model.path={json.dumps(path)}"]), None
-    if flaw := checkpoint.flaw(within="model/"):
-        raise UserError(f"{checkpoint.path} is incomplete: {flaw}.")
-    note(f"Using {checkpoint.path}")
+        return load_recipe(recipe_file, [*overrides, _setting("model.path", path)]), None
     if not recipe_file:
         return load_recipe(checkpoint.path / RECIPE, overrides), checkpoint
-    trained_from = json.dumps(load_recipe(checkpoint.path / RECIPE).model.path)
-    return load_recipe(recipe_file, [f"model.path={trained_from}", *overrides]), checkpoint
+    trained_from = load_recipe(checkpoint.path / RECIPE).model.path
+    return load_recipe(recipe_file, [_setting("model.path", trained_from), *overrides]), checkpoint
+
+
+def saved_model(path: str) -> Checkpoint | None:
+    """The checkpoint that `path` means, if it is a run, a checkpoint or a checkpoint's model folder."""
+    folder = Path(os.path.expanduser(path))  # noqa: PTH111
+    if not os.path.isdir(folder):  # noqa: PTH112
+        return None
+    checkpoint = _checkpoint_in(folder)
+    if not checkpoint and RunFolder(folder).is_resumable():
+        checkpoint = RunFolder(folder).latest(within="model/")
+        if not checkpoint:
+            raise UserError(f"{path} has no checkpoint yet.")
+    if checkpoint:
+        if flaw := checkpoint.flaw(within="model/"):
+            raise UserError(f"{checkpoint.path} is incomplete: {flaw}.")
+        note(f"Using {checkpoint.path}")
+    return checkpoint
+
+
+def _checkpoint_in(path: Path) -> Checkpoint | None:
+    """Users link to checkpoints and copy them under other names, and point at their model folders."""
+    if named := Checkpoint.at(path):
+        return named
+    real = path.resolve()
+    for folder in [real, real.parent] if real.name == "model" else [real]:
+        if Checkpoint.at(folder) or ((folder / STATE).is_file() and (folder / RECIPE).is_file()):
+            return Checkpoint(folder)
+    return None
+
+
+def _earlier_overrides(folder: RunFolder, keys: list[str], file: Path, overrides: list[str]) -> list[str]:
+    old = flatten(load_recipe(folder.path / RECIPE))
+    pinned = [key for key in old if _under(key, keys)]
+    if "method.name" in _keys(overrides) and load_recipe(file, overrides).method.name != old["method.name"]:
+        pinned = [key for key in pinned if not _under(key, ["method"])]
+    return [_setting(key, old[key]) for key in pinned]
 
 
 def _newest_run() -> Path:
-    runs = [recipe.parent for recipe in RUNS.glob(f"*/{RECIPE}")]
-    if not runs:
+    written = [file for name in (RECIPE, METRICS) for file in RUNS.glob(f"*/{name}")]
+    if not written:
         raise UserError(f"there is no run in {RUNS}/. Name one, or start one with `l2t train`.")
-    return max(runs, key=lambda run: max(file.stat().st_mtime for file in run.iterdir()))
+    return max(written, key=lambda file: file.stat().st_mtime).parent
 
 
-def _in_run(file: Path) -> bool:
-    return file.name == RECIPE and ((file.parent / "run.json").exists() or bool(Checkpoint.at(file.parent)))
+def _setting(key: str, value: object) -> str:
+    return f"{key}={json.dumps(value, ensure_ascii=False)}"  # YAML does not join JSON's surrogate pairs
 
 
 def _keys(overrides: list[str]) -> list[str]:

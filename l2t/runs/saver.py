@@ -1,8 +1,7 @@
 """Saves a learner to its run folder, and restores it. Every rank takes part."""
 
+import shutil
 from dataclasses import dataclass
-
-from safetensors import SafetensorError
 
 from l2t import ranks
 from l2t.chat import Chat
@@ -48,7 +47,7 @@ class Saver:
             if ranks.rank() == 0:
                 self.chat.tokenizer.save_pretrained(folder / "model")
                 run.commit(self._state(step, position, run.info().wandb_id, record), self.recipe)
-        except (OSError, RuntimeError, SafetensorError) as error:  # torch.save reports a full disk as a RuntimeError
+        except Exception as error:  # each library has its own for a full disk, and that of tokenizers is Exception
             run.remove_partials()
             raise RunError(
                 f"cannot save step {step} in {run.path} ({error}). Earlier checkpoints are intact: "
@@ -67,7 +66,17 @@ class Saver:
                 f"to {now.ranks} rank(s), ZeRO-{now.zero_stage}, {now.dtype}."
             )
             scratch = files.partial(checkpoint.path)
-        self.learner.cast.load(checkpoint.path, scratch)
+            if ranks.rank() == 0:
+                shutil.rmtree(scratch, ignore_errors=True)  # what a killed conversion left
+        try:
+            self.learner.cast.load(checkpoint.path, scratch)
+        except Exception as error:
+            advice = "Converting needs free disk space. " if scratch else ""
+            if scratch:
+                shutil.rmtree(scratch, ignore_errors=True)
+            raise RunError(
+                f"cannot restore {checkpoint.path} ({error}). {advice}If it is damaged, resume an earlier step."
+            ) from error
         self.learner.skipped_in_a_row, self.saved_step = state.skipped_in_a_row, state.step
         return state
 

@@ -1,0 +1,53 @@
+"""The reward of the end-to-end tests. A trainer imports it too, which is how a test gets a fault into a real run."""
+
+import json
+import os
+import pkgutil
+import resource
+import sys
+import time
+import zlib
+from itertools import count
+from pathlib import Path
+
+
+def score(response, row):
+    """Splits any model's responses into right and wrong ones, so that few groups are tied."""
+    value = zlib.crc32(response.encode()) % 100 / 100
+    return {"score": value, "pred": response[:1], "feedback": f"It scored {value}."}
+
+
+def pause():
+    Path("paused").touch()
+    while Path("paused").exists():
+        time.sleep(0.01)
+
+
+def crash():
+    raise ZeroDivisionError("a bug")
+
+
+def exhaust_memory():
+    sys.modules["torch"].empty(2**55)
+
+
+def limit_file_size(size):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+
+def _install(target, call, action, arguments, rank):
+    """Runs `action` just before `target`, a method, is called for the `call`th time."""
+    owner, _, name = target.rpartition(".")
+    owner, calls = pkgutil.resolve_name(owner), count(1)
+    original = getattr(owner, name)
+
+    def faulty(*args, **kwargs):
+        if next(calls) == call and os.environ["RANK"] == str(rank):
+            globals()[action](*arguments)
+        return original(*args, **kwargs)
+
+    setattr(owner, name, faulty)
+
+
+if "FAULT" in os.environ and "torch" in sys.modules:  # in a trainer, and not in its reward workers
+    _install(*json.loads(os.environ["FAULT"]))

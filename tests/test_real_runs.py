@@ -1,0 +1,54 @@
+"""The real tool-use data with each engine, and the published recipes."""
+
+import os
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from l2t.metrics.history import STEP, read_metrics
+from l2t.processes import L2T
+from l2t.recipe.paths import shipped_recipes
+from tests.commands import samples, saved_steps
+from tests.documented import undocumented
+
+pytest_plugins = ["tests.projects"]
+
+VLLM = pytest.param("vllm", marks=pytest.mark.skipif(find_spec("vllm") is None, reason="vLLM is not installed"))
+SIZES = ["train.steps=2", "rollout.samples_per_prompt=2", "rollout.max_new_tokens=4", "validation.samples_per_prompt=2"]
+
+
+def assert_two_steps(run):
+    records = read_metrics(run)
+    assert ([record[STEP] for record in records], saved_steps(run)) == ([0, 1, 2], [2])
+    assert any(key.startswith("val-core/") for key in records[2])
+    assert undocumented({key for record in records for key in record}) == []
+    return records
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("engine", ["transformers", VLLM])
+def test_the_real_tool_use_data_trains_and_validates(project, shared, engine, devices):
+    if 0 < torch.cuda.device_count() < devices:
+        pytest.skip("there are too few GPUs")
+    data = shared / "data" / "tooluse" / "test.json"
+    settings = [f"data.train={data}", f"data.val={data}", "data.max_prompt_tokens=8000", "validation.max_prompts=3"]
+    # The built-in reward gives a random model's samples all 0, and SDPO learns from its feedback on them.
+    settings += ["reward.function=null", "method={name: sdpo, teacher: {feedback: always}}", f"rollout.engine={engine}"]
+    machine = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0,1"), "VLLM_HOST_IP": "127.0.0.1"}
+    run = project.start("train", "base.yaml", *settings, *SIZES, "--devices", devices, env=machine, program=L2T)
+    run.expect(0, f"engine   {engine}", "68 training and 3 validation tasks")
+    project.assert_no_survivors()
+    for record in assert_two_steps(project.run)[1:]:
+        assert record["actor/grad_norm"] > 0
+        assert record["rollout_corr/kl"] == pytest.approx(0, abs=1e-3)
+    assert all(line["feedback"] and "Action Input" in line["prompt"] for line in samples(project.run, "validation", 2))
+
+
+@pytest.mark.parametrize("name", [name for name in shipped_recipes() if name.startswith("qwen3_4b/")])
+def test_a_published_recipe_runs_two_steps(project, tiny, name):
+    data = "builtin:tooluse" if "tooluse" in name else "builtin:mcq"
+    settings = [f"model.path={tiny('qwen3')}", f"data.train={data}", f"data.val={data}", "validation.max_prompts=2"]
+    project.l2t("train", name, *settings, *SIZES, "train.prompts_per_step=2", "train.prompts_per_update=1")
+    assert_two_steps(project.folder / "checkpoints" / name.replace("/", "-"))

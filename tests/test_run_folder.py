@@ -1,0 +1,197 @@
+"""What is decided of a run without torch: which checkpoint counts, which stay, and what RUN means."""
+
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from l2t.errors import UserError
+from l2t.metrics.history import STEP, append_metrics, read_metrics
+from l2t.runs import files
+from l2t.runs.checkpoint import FORMAT, State
+from l2t.runs.folder import LATEST, RunFolder
+from l2t.runs.locate import new_run, resumed_run, trained_model
+
+
+@pytest.fixture(autouse=True)
+def base_recipe(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("base.yaml").write_text("data: {train: builtin:tooluse}\nmethod: {name: rlsd}\ncheckpoint: {keep: 9}")
+
+
+def begin(*overrides, steps=()):
+    start = new_run("base.yaml", list(overrides))
+    with start.folder.lock():
+        start.folder.write_settings(start.recipe, start.overridden)
+    for step in steps:
+        save(start, step)
+    return start
+
+
+def save(start, step, accuracy=None):
+    """Does what a trainer does at the end of a step."""
+    record = {STEP: step} | ({} if accuracy is None else {"val-core/quiz/acc/mean@4": accuracy})
+    folder = files.partial(start.folder.checkpoint(step).path)
+    (folder / "model").mkdir(parents=True)
+    for name in ("model/weights", "optimizer"):
+        (folder / name).write_text("numbers")
+    same = {"wandb_id": "id", "ranks": 1, "zero_stage": 2, "dtype": "float32", "fingerprints": {}}
+    start.folder.commit(State(step=step, position=step, skipped_in_a_row=0, record=record, **same), start.recipe)
+    append_metrics(start.folder.path, record)
+
+
+def steps(folder):
+    return [checkpoint.step for checkpoint in folder.checkpoints()]
+
+
+@given(st.integers(1, 3), st.lists(st.sampled_from([None, 0.0, 0.25, 0.5]), min_size=1, max_size=7))
+def test_retention_keeps_the_newest_and_the_best_across_restarts(keep, accuracies):
+    with tempfile.TemporaryDirectory() as path:
+        begin(f"checkpoint.keep={keep}", f"output_dir={path}")
+        for step, accuracy in enumerate(accuracies, 1):
+            save(resumed_run(path, []), step, accuracy)
+        validated = sorted((accuracy, step) for step, accuracy in enumerate(accuracies, 1) if accuracy is not None)
+        newest = range(1, len(accuracies) + 1)[-keep:]
+        assert set(steps(RunFolder(Path(path)))) == {*newest, *(step for _, step in validated[-1:])}
+
+
+def test_a_damaged_checkpoint_takes_no_whole_ones_place():
+    start = begin("checkpoint.keep=2", steps=[1, 2])
+    (start.folder.checkpoint(2).path / "optimizer").unlink()
+    save(start, 3)
+    assert steps(start.folder) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("name", ["optimizer", "model/weights", "state.json"])
+@pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 3)], ids=["missing", "cut"])
+def test_an_incomplete_checkpoint_is_skipped_with_a_warning(name, damage, capsys):
+    folder = begin(steps=[1, 2]).folder
+    damage(folder.checkpoint(2).path / name)
+    assert folder.latest().step == 1
+    assert f"skipping {folder.checkpoint(2).path}" in capsys.readouterr().err
+    assert folder.latest(within="model/").step == (2 if name == "optimizer" else 1)
+    damage(folder.checkpoint(1).path / name)
+    with pytest.raises(UserError, match="no complete checkpoint"):
+        folder.latest()
+
+
+def test_the_marker_decides_which_checkpoint_is_the_latest():
+    folder = begin(steps=[1, 2, 10]).folder
+    files.partial(folder.checkpoint(11).path).mkdir()
+    assert folder.latest().step == 10
+    (folder.path / LATEST).write_text("2\n")
+    assert folder.latest().step == 2
+    (folder.path / LATEST).write_bytes(b"\xfftwo")
+    with pytest.raises(UserError, match="should hold a step number"):
+        folder.latest()
+
+
+def test_a_newer_format_is_refused_and_not_skipped():
+    folder = begin(steps=[1, 2]).folder
+    (folder.checkpoint(2).path / "state.json").write_text(json.dumps({"format": FORMAT + 1}))
+    with pytest.raises(UserError, match="Upgrade l2t"):
+        folder.latest()
+
+
+def test_each_rewind_sets_aside_what_came_later():
+    folder = begin(steps=[1, 2, 3]).folder
+    (folder.path / "validation").mkdir()
+    for step in (2, 3):
+        (folder.path / "validation" / f"step_{step}.jsonl").touch()
+    for step in (3, 2, 1):
+        folder.rewind(step)
+        assert (folder.latest().step, steps(folder)[-1], read_metrics(folder.path)[-1][STEP]) == (step, step, step)
+    for number, step in [(1, 3), (2, 2)]:
+        aside = RunFolder(folder.path / "superseded" / str(number))
+        assert (aside.latest().step, len(read_metrics(aside.path))) == (step, step)
+        assert (aside.path / "validation" / f"step_{step}.jsonl").exists()
+
+
+def test_the_lock_admits_one_writer_at_a_time():
+    folder = begin().folder
+    with folder.lock(), pytest.raises(UserError, match="another l2t process"), RunFolder(folder.path).lock():
+        pass
+    with folder.lock():
+        assert folder.holds_run()
+
+
+@pytest.mark.parametrize(
+    ("run", "step"),
+    [
+        (None, None),
+        ("base.yaml", None),
+        ("base", None),
+        ("checkpoints/base/", None),
+        ("checkpoints/base/recipe.yaml", None),
+        ("checkpoints/base/global_step_1", 1),
+        ("checkpoints/base/global_step_1/model", 1),
+        ("checkpoints/base/global_step_1/recipe.yaml", 1),
+        ("best", 1),
+    ],
+)
+def test_every_form_of_run_finds_it_with_its_overrides(run, step):
+    older = begin("output_dir=checkpoints/older").folder
+    os.utime(older.path / "recipe.yaml", (0, 0))
+    first = begin("train.lr=1e-7", "method.mix=0.25", "logging.project=🙂", steps=[1, 2])
+    Path("best").symlink_to("checkpoints/base/global_step_1")
+    with older.lock():  # as a refused `l2t train` does
+        start = resumed_run(run, ["train.steps=200"])
+    assert start.folder.path.samefile(first.folder.path)
+    assert (start.checkpoint and start.checkpoint.step) == step
+    assert start.changes(start.folder.latest()) == ["train.steps: 100 → 200"]
+
+
+def test_a_moved_run_resumes_where_it_now_is():
+    begin(steps=[1]).folder.path.rename("moved")
+    start = resumed_run("moved", [])
+    assert (start.recipe.output_dir, start.changes(start.folder.latest())) == (Path("moved"), [])
+
+
+def test_an_edit_of_the_recipe_counts_unless_an_override_had_set_the_key():
+    begin("train.lr=1e-7", "method.mix=0.25")
+    Path("base.yaml").write_text(Path("base.yaml").read_text() + "\ntrain: {lr: 0.5, steps: 7}")
+    assert resumed_run("base.yaml", ["method.name=rlsd"]).changes(None) == ["train.steps: 100 → 7"]
+    assert resumed_run("base.yaml", ["method.name=grpo"]).recipe.method.name == "grpo"
+
+
+@pytest.mark.parametrize(
+    ("run", "overrides", "message"),
+    [
+        ("nowhere", [], "no run or recipe"),
+        ("x" * 300, [], "no run or recipe"),
+        ("~nobody-at-all/run", [], "no run or recipe"),
+        ("project", [], "holds no run"),
+        ("base.yaml", ["output_dir=elsewhere"], "holds no run"),
+        ("copy", [], "outside a run"),
+        ("global_step_1", [], "outside a run"),
+        ("checkpoints/base", ["output_dir=elsewhere"], "the folder given"),
+        ("checkpoints/base/recipe.yaml", ["output_dir=elsewhere"], "the folder given"),
+    ],
+)
+def test_what_is_no_run_is_refused(run, overrides, message):
+    saved = begin(steps=[1]).folder.latest()
+    for name in ("copy", "global_step_1"):
+        shutil.copytree(saved.path, name)
+    Path("project").mkdir()
+    shutil.copy("base.yaml", "project/recipe.yaml")
+    with pytest.raises(UserError, match=message):
+        resumed_run(run, overrides)
+
+
+def test_eval_finds_a_checkpoint_under_any_name_and_needs_a_recipe_for_other_models():
+    folder = begin("seed=5", steps=[1, 2]).folder
+    shutil.copytree(folder.checkpoint(1).path, "copy")
+    for path, step in [(folder.path, 2), (folder.checkpoint(1).model, 1), ("copy", 1), ("copy/model", 1)]:
+        recipe, checkpoint = trained_model(str(path), None, [])
+        assert (recipe.seed, checkpoint.state().step) == (5, step)
+    recipe, checkpoint = trained_model("owner/name", "base.yaml", [])
+    assert (recipe.model.path, checkpoint) == ("owner/name", None)
+    with pytest.raises(UserError, match="add --recipe"):
+        trained_model("owner/name", None, [])
+    with pytest.raises(UserError, match="no checkpoint yet"):
+        trained_model(str(begin("output_dir=new").folder.path), None, [])
