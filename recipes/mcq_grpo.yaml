@@ -2,3 +2,7 @@ extends: tooluse_grpo.yaml
 data:
   train: builtin:mcq
   val: builtin:mcq
+rollout:
+  max_new_tokens: 10
+train:
+  prompts_per_step: 16  # one token decides the reward, so a step needs more questions to say anything

@@ -10,6 +10,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
 
 from l2t import ranks
 from l2t.chat import loading
@@ -40,15 +41,21 @@ def add_adapter(model: Any, config: LoraConfig, seed: int) -> Any:
     import peft
 
     torch.manual_seed(seed)
-    targets = config.target_modules or "all-linear"
+    # Not PEFT's "all-linear", which also takes fused experts: they have no layer to merge an adapter into.
+    layers = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)}
+    linear = [name for name, module in layers.items() if module is not model.get_output_embeddings()]
+    wanted = config.target_modules or linear
+    for target in config.target_modules or ():
+        if not any(_is_named(name, target) for name in linear):
+            known = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
+            raise UserError(f"model.lora.target_modules: {target} is no linear layer that can be adapted. Use {known}.")
+    targets = [name for name in linear if any(_is_named(name, target) for target in wanted)]
     lora = peft.LoraConfig(r=config.rank, lora_alpha=config.alpha, target_modules=targets, task_type="CAUSAL_LM")
-    try:
-        adapted = peft.get_peft_model(model, lora, autocast_adapter_dtype=False)
-    except ValueError as error:
-        raise UserError(f"model.lora.target_modules: {error}") from error
-    if any(hasattr(end, "base_layer") for end in (model.get_input_embeddings(), model.get_output_embeddings())):
-        raise UserError("model.lora.target_modules: the embeddings and the output head cannot be adapted.")
-    return adapted.eval()
+    return peft.get_peft_model(model, lora, autocast_adapter_dtype=False).eval()
+
+
+def _is_named(path: str, name: str) -> bool:
+    return f".{path}".endswith(f".{name}")
 
 
 def whole_shape(parameter: nn.Parameter) -> torch.Size:

@@ -17,7 +17,7 @@ from l2t.rollout.draw import draw
 from l2t.rollout.sampler import Completion, Request
 from l2t.types import End
 
-MAX_ROWS = 256  # samples in a batch, which bounds the logits
+MAX_ROWS = {"cpu": 256, "cuda": 1024}  # samples in a batch, which bounds the logits
 RESERVED_TOKENS = 256  # the room that a new sample is sure of; most end long before their limit
 
 
@@ -69,6 +69,7 @@ class Job:
 class Scheduler:
     new_decoder: Callable[[], Decoder]
     max_prompts: int  # in a batch
+    max_rows: int
     cache_tokens: int  # the budget for tokens in the cache, which only a batch of one sample may exceed
     max_length: int
     stop_tokens: frozenset[int]
@@ -95,7 +96,7 @@ class Scheduler:
         if not drafts or drafts[0].finished:
             return []
         prompt = drafts[0].request.prompt
-        size = max(1, min(MAX_ROWS, (self.cache_tokens - len(prompt)) // drafts[0].reserved))
+        size = max(1, min(self.max_rows, (self.cache_tokens - len(prompt)) // drafts[0].reserved))
         return [Job(prompt, drafts[start : start + size]) for start in range(0, len(drafts), size)]
 
     def _admit(self, waiting: deque[Job]) -> list[Job]:
@@ -107,7 +108,7 @@ class Scheduler:
     def _fits(self, batch: list[Job]) -> bool:
         rows = sum(len(job.drafts) for job in batch)
         tokens = _prompt_tokens(batch) + rows * max(job.drafts[0].reserved for job in batch)
-        return len(batch) <= self.max_prompts and rows <= MAX_ROWS and tokens <= self.cache_tokens
+        return len(batch) <= self.max_prompts and rows <= self.max_rows and tokens <= self.cache_tokens
 
     def _decode(self, batch: list[Job], check: Callable[[], None]) -> list[Job]:
         """Run a batch to its end. Returns the samples that it set aside unfinished, for want of memory."""

@@ -1,6 +1,7 @@
 """The tasks that a run uses, and the order in which it meets them."""
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,8 +52,7 @@ def _order(seed: int, epoch: int, size: int) -> np.ndarray:
 
 def _fitting(tasks: list[Task], chat: Chat, limit: int, key: str) -> list[Task]:
     texts = [chat.render(task) for task in tasks]
-    # A token is at least a byte, so short texts need no count. Half leaves room for tokenizers that add spaces.
-    doubtful = [i for i, text in enumerate(texts) if len(text.encode()) > limit // 2]
+    doubtful = [i for i, estimate in enumerate(_estimates(texts, chat)) if estimate > 0.8 * limit - 16]
     lengths = dict(zip(doubtful, chat.lengths([texts[i] for i in doubtful]), strict=True))
     long = [i for i in doubtful if lengths[i] > limit]
     if tasks and len(long) == len(tasks):
@@ -66,3 +66,13 @@ def _fitting(tasks: list[Task], chat: Chat, limit: int, key: str) -> list[Task]:
             f"(data.max_prompt_tokens). The first is {tasks[long[0]].origin}."
         )
     return [task for i, task in enumerate(tasks) if lengths.get(i, 0) <= limit]
+
+
+def _estimates(texts: list[str], chat: Chat) -> Iterator[int]:
+    """Token counts taken word by word. They are exact or a little high, and far quicker, since words repeat."""
+    known: dict[str, int] = {}
+    for start in range(0, len(texts), 256):
+        split = [text.split(" ") for text in texts[start : start + 256]]
+        new = list(set().union(*split).difference(known))
+        known.update(zip(new, chat.lengths([f" {word}" for word in new]), strict=True))
+        yield from (sum(map(known.__getitem__, words)) for words in split)

@@ -57,9 +57,11 @@ class TransformersSampler:
     def sample(self, requests: list[Request], should_stop: Callable[[], bool] = bool) -> list[list[Completion]]:
         if not self.awake:
             raise RuntimeError("The engine has no weights: call load_weights first.")
+        rows = MAX_ROWS[self.settings.device.type]
         scheduler = Scheduler(
             new_decoder=partial(SharedDecoder if self.shares_prompts else PlainDecoder, self.model),
-            max_prompts=MAX_ROWS if self.shares_prompts else 1,
+            max_prompts=rows if self.shares_prompts else 1,
+            max_rows=rows,
             cache_tokens=self.cache_tokens,
             max_length=self.settings.max_length,
             stop_tokens=self.settings.stop_tokens,

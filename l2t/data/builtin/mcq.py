@@ -8,9 +8,9 @@ from l2t.types import Row
 
 WORDS = {
     "animal": "dog cat horse lion tiger rabbit sheep wolf bear goat mouse monkey zebra deer fox cow pig camel",
-    "food": "bread cheese rice pasta soup pizza butter cake salad honey yogurt noodles pie bacon cereal jam toast stew",
-    "color": "red blue green yellow purple pink brown black white gray violet beige crimson indigo teal maroon cyan",
-    "country": "Peru France Japan Brazil Kenya Canada India Spain Egypt Italy Mexico Norway Poland Greece Cuba Iran",
+    "building": "house castle church school tower barn hotel museum palace temple factory library cabin hospital",
+    "color": "red blue green yellow purple pink brown black white gray violet beige crimson indigo teal maroon",
+    "drink": "tea coffee juice milk water wine beer soda lemonade cider cocoa whiskey espresso champagne",
 }
 QUESTIONS = ("What kind of word is {}?", "Choose the category of this word: {}", "Which group holds the word {}?")
 SYSTEM = "Choose the right option, and reply with its letter in answer tags."
