@@ -40,7 +40,8 @@ def start_up(folder: Path, sizes: list[int]) -> None:
     draw = random.Random(0)
 
     def prompt() -> str:
-        return "".join(text[at : at + 100] for at in draw.sample(range(len(text) - 100), PROMPT_CHARACTERS // 100))
+        starts = draw.sample(range(len(text) - 100), PROMPT_CHARACTERS // 100)
+        return "Read this: " + "".join(text[at : at + 100] for at in starts)
 
     for size in sizes:
         with Project(folder / str(size), str(model)) as project:

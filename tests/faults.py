@@ -19,7 +19,8 @@ def score(response, row):
 
 def pause():
     Path("paused").touch()
-    while Path("paused").exists():
+    deadline = time.monotonic() + 600  # in case the test itself is killed
+    while Path("paused").exists() and time.monotonic() < deadline:
         time.sleep(0.01)
 
 

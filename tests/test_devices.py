@@ -47,7 +47,7 @@ def rank(command, number):
 def on_two(tmp_path_factory, tiny):
     with Project(tmp_path_factory.mktemp("on_two"), tiny()) as project:
         run = project.l2t(*ON_TWO)
-    assert (run.out.count("step:6 "), run.err.count("Finished")) == (1, 1)
+    assert (run.out.count("\nstep:6 "), run.err.count("Finished")) == (1, 1)
     return project.run
 
 
@@ -69,12 +69,15 @@ def test_eval_on_two_ranks_prints_one_object(project, on_two):
     assert printed == {key: value for key, value in results(on_two)[6].items() if key.startswith("val-")}
 
 
-def test_three_ranks_finish_a_batch_that_does_not_divide(project):
+def test_three_zero_3_ranks_finish_a_batch_that_does_not_divide_and_export_whole(project):
     project.write_rows("val.jsonl", [{"prompt": "One?"}, {"prompt": "Two?"}])  # none for the third rank
-    project.l2t("train", "base.yaml", "train.prompts_per_step=4", "train.steps=2", "--devices", 3)
+    project.l2t("train", "base.yaml", "train={prompts_per_step: 4, steps: 2, zero_stage: 3}", "--devices", 3)
     assert len(samples(project.run, "samples", 2)) == 16
     assert [line["row"] for line in samples(project.run, "validation", 2)] == [0, 0, 0, 1, 1, 1]
-    assert saved_steps(project.run) == [2]
+    project.l2t("export", "run", "out")
+    exported = json.loads(project.l2t("eval", "--ckpt", "out", "--recipe", "base.yaml", "--json").out)
+    assert exported.items() <= results(project.run)[2].items()
+    assert not exported.items() <= results(project.run)[0].items()
 
 
 def test_two_torchrun_nodes_train_like_two_ranks(project, on_two):
@@ -123,4 +126,5 @@ def test_a_signal_to_the_launcher_ends_ranks_that_are_still_loading(project, num
 
 def test_a_mistake_shows_once(project):
     assert project.start(*ON_TWO, "train.stepz=1").expect(2).err.count("error:") == 1
+    project.start("train", "base.yaml", env={"WORLD_SIZE": "2"}).expect(2, "Start l2t with torchrun")
     project.assert_no_survivors()

@@ -5,11 +5,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from tokenizers.processors import TemplateProcessing
 
 from l2t.chat import Chat
 from l2t.metrics.history import read_metrics
-from l2t.recipe.schema import ModelConfig
+from l2t.recipe.schema import DataConfig, ModelConfig, Recipe
+from l2t.rollout.questions import Questions
+from l2t.types import Task
 from tests.commands import TRAIN_ROWS, samples
 from tests.tiny import TEMPLATE, save_tiny_model, tiny_model, tiny_tokenizer
 
@@ -25,6 +29,18 @@ def test_long_prompts_are_dropped_and_counted_with_their_tools(project):
     run.expect(0, "data.train: dropped 2 of 5 rows", "data.val: dropped 2 of 5 rows", "train.jsonl:4")
     for kind in ("samples", "validation"):
         assert {line["row"] for line in samples(project.run, kind, 2)} == {0, 1, 2}
+
+
+@pytest.fixture(scope="module")
+def chat(tiny):
+    return Chat(ModelConfig(path=tiny()))
+
+
+@given(st.lists(st.text("ab é字\n", max_size=200), max_size=5), st.integers(20, 300))
+def test_exactly_the_prompts_within_the_limit_are_kept(chat, texts, limit):
+    tasks = [Task(i, "quiz", [{"role": "user", "content": text}], {}) for i, text in enumerate(["", *texts])]
+    recipe = Recipe(output_dir="run", data=DataConfig(train="rows", max_prompt_tokens=limit))
+    assert Questions(tasks, []).usable(recipe, chat).train == [t for t in tasks if len(chat.encode(t)) <= limit]
 
 
 def test_a_templated_prompt_gets_no_second_bos(project):
@@ -60,7 +76,7 @@ def test_template_options_reach_training_validation_and_the_teacher(project):
     insisting = "{% if enable_thinking is not false %}{{ raise_exception('the option is missing') }}{% endif %}"
     (model / "chat_template.jinja").write_text(insisting + TEMPLATE)
     command = ["train", "base.yaml", "model.path=model", "train.steps=1"]
-    project.start(*command).expect(2, "train.jsonl:1", "the option is missing")
+    project.start(*command).expect(2, ".jsonl:1", "the option is missing")
     project.l2t(*command, "model.chat_template_options={enable_thinking: false}")
     assert read_metrics(project.run)[1]["self_distillation/reprompt_sample_fraction"] > 0
     for kind in ("samples", "validation"):

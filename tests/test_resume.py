@@ -7,6 +7,7 @@ import signal
 import time
 
 import pytest
+import torch
 
 from benchmarks.kills import kill_and_resume
 from l2t.metrics.history import STEP, read_metrics
@@ -27,6 +28,7 @@ from tests.commands import (
     results,
     samples,
     saved_steps,
+    weights,
 )
 from tests.documented import undocumented
 from tests.test_logger import history, offline_runs
@@ -82,6 +84,23 @@ def test_a_kill_at_an_awkward_moment_loses_nothing(project, whole, moment, resum
     assert f"resuming after step {resumed_after}" in summary if resumed_after else "resuming" not in summary
     assert_same_run(project.run, whole)
     assert not list(project.run.glob("*.partial"))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [["model.dtype=bfloat16"], ["train.zero_stage=3", "model.dtype=bfloat16"], ["train.offload_optimizer=true"]],
+    ids=" ".join,
+)
+def test_other_precisions_and_stages_resume_bit_for_bit(project, settings):
+    project.l2t("train", "base.yaml", *settings)
+    shutil.copytree(project.run, project.folder / "again")
+    project.l2t("resume", "again/global_step_4")
+    assert_same_run(project.folder / "again", project.run)
+
+
+def test_a_resume_may_change_how_it_saves_memory(finished, whole):
+    finished.l2t("resume", "run/global_step_4", "train={offload_optimizer: true, gradient_checkpointing: true}")
+    torch.testing.assert_close(weights(finished.run), weights(whole), atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -152,6 +171,10 @@ def test_an_exception_leaves_no_process(project):
 )
 def test_running_out_of_memory_names_the_setting(project, target, setting):
     project.start("train", "base.yaml", env=fault(target, 1, "exhaust_memory")).expect(1, "out of memory", setting)
+
+
+def test_a_diverged_run_stops(project):
+    project.start("train", "base.yaml", "train.lr=1e30").expect(1, "not finite in 3 updates in a row")
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,9 @@ def spread_over(devices: int) -> None:
     if "WORLD_SIZE" in os.environ:
         if devices not in (1, int(os.environ.get("LOCAL_WORLD_SIZE", 1))):
             raise UserError("Under torchrun, leave out --devices: its --nproc-per-node sets the number of ranks.")
+        needed = {"RANK"} if "L2T_RENDEZVOUS" in os.environ else {"RANK", "MASTER_ADDR", "MASTER_PORT"}
+        if missing := sorted(needed - os.environ.keys()):
+            raise UserError(f"WORLD_SIZE is set without {', '.join(missing)}. Start l2t with torchrun, or unset it.")
         sys.excepthook = _late_traceback
     elif devices > 1:
         stop = StopRequests()

@@ -37,18 +37,20 @@ class Saver:
         if step == self.saved_step:
             return
         run = RunFolder(self.recipe.output_dir)
-        folder = files.partial(run.checkpoint(step).path)
+        folder, handed_over = files.partial(run.checkpoint(step).path), False
         try:
             folder.mkdir(exist_ok=True)
             self.learner.cast.save(folder)
             ranks.barrier()
             files.flush(folder)  # on every machine, since each may be holding its own ranks' files back
+            handed_over = ranks.rank() > 0  # from here rank 0 may be publishing the folder, whatever befalls this rank
             ranks.barrier()
             if ranks.rank() == 0:
                 self.chat.tokenizer.save_pretrained(folder / "model")
                 run.commit(self._state(step, position, run.info().wandb_id, record), self.recipe)
         except Exception as error:  # each library has its own for a full disk, and that of tokenizers is Exception
-            run.remove_partials()
+            if not handed_over:
+                run.remove_partials()
             raise RunError(
                 f"cannot save step {step} in {run.path} ({error}). Earlier checkpoints are intact: "
                 f"if the disk is full, make room and run `l2t resume {run.path}`."
