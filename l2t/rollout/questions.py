@@ -69,10 +69,7 @@ def _fitting(tasks: list[Task], chat: Chat, limit: int, key: str) -> list[Task]:
 
 
 def _estimates(texts: list[str], chat: Chat) -> Iterator[int]:
-    """Token counts taken word by word. They are exact or a little high, and far quicker, since words repeat."""
-    known: dict[str, int] = {}
-    for start in range(0, len(texts), 256):
-        split = [text.split(" ") for text in texts[start : start + 256]]
-        new = list(set().union(*split).difference(known))
-        known.update(zip(new, chat.lengths([f" {word}" for word in new]), strict=True))
-        yield from (sum(map(known.__getitem__, words)) for words in split)
+    """Token counts that are quick and err upward: word by word, and a token for each byte of a rare word."""
+    common = list({word for text in texts[:: len(texts) // 1000 + 1] for word in text.split(" ")})
+    known = dict(zip(common, chat.lengths([f" {word}" for word in common]), strict=True))
+    return (sum([known.get(word) or len(word.encode()) + 1 for word in text.split(" ")]) for text in texts)
