@@ -1,8 +1,7 @@
 """Saves a learner to its run folder, and restores it. Every rank takes part."""
 
+import shutil
 from dataclasses import dataclass
-
-from safetensors import SafetensorError
 
 from l2t import ranks
 from l2t.chat import Chat
@@ -40,18 +39,20 @@ class Saver:
         if step == self.saved_step:
             return
         run = RunFolder(self.recipe.output_dir)
-        folder = files.partial(run.checkpoint(step).path)
+        folder, handed_over = files.partial(run.checkpoint(step).path), False
         try:
             folder.mkdir(exist_ok=True)
             self.learner.cast.save(folder)
             ranks.barrier()
             files.flush(folder)  # on every machine, since each may be holding its own ranks' files back
+            handed_over = ranks.rank() > 0  # from here rank 0 may be publishing the folder, whatever befalls this rank
             ranks.barrier()
             if ranks.rank() == 0:
                 self.chat.tokenizer.save_pretrained(folder / "model")
                 run.commit(self._state(step, position, run.info().wandb_id, record), self.recipe)
-        except (OSError, RuntimeError, SafetensorError) as error:  # torch.save reports a full disk as a RuntimeError
-            run.remove_partials()
+        except Exception as error:  # each library has its own for a full disk, and that of tokenizers is Exception
+            if not handed_over:
+                run.remove_partials()
             raise RunError(
                 f"cannot save step {step} in {run.path} ({error}). Earlier checkpoints are intact: "
                 f"if the disk is full, make room and run `l2t resume {run.path}`."
@@ -76,7 +77,17 @@ class Saver:
                 f"to {now.ranks} rank(s), ZeRO-{now.zero_stage}, {now.dtype}."
             )
             scratch = files.partial(checkpoint.path)
-        self.learner.cast.load(checkpoint.path, scratch)
+            if ranks.rank() == 0:
+                shutil.rmtree(scratch, ignore_errors=True)  # what a killed conversion left
+        try:
+            self.learner.cast.load(checkpoint.path, scratch)
+        except Exception as error:
+            advice = "Converting needs free disk space. " if scratch else ""
+            if scratch:
+                shutil.rmtree(scratch, ignore_errors=True)
+            raise RunError(
+                f"cannot restore {checkpoint.path} ({error}). {advice}If it is damaged, resume an earlier step."
+            ) from error
         self.learner.skipped_in_a_row, self.saved_step = state.skipped_in_a_row, state.step
         if state.skills and self.skills.active:
             self.skills.state = state.skills
