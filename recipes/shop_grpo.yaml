@@ -13,8 +13,8 @@ data:
 rollout:
   max_new_tokens: 12
 train:
-  steps: 16
+  steps: 12
   lr: 2.0e-5
 validation:
-  every: 16
+  every: 12
   samples_per_prompt: 2
