@@ -17,6 +17,7 @@ from l2t.types import Metrics
 
 # Dense bfloat16 TFLOP/s from NVIDIA's data sheets. The first name that fits counts.
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "B200": 2250}
+GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def tune_process() -> None:
@@ -25,12 +26,16 @@ def tune_process() -> None:
         return
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.set_deterministic_debug_mode("error")
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
-        mallopt(trim_threshold, -1)
-        # Larger blocks still go back to the system, or they would fragment the heap. Old glibc allows only 32 MiB.
-        if not mallopt(mmap_threshold, 2**28):
-            mallopt(mmap_threshold, 2**25)
+    if GLIBC:
+        trim_threshold, mmap_threshold = -1, -3
+        GLIBC.mallopt(trim_threshold, -1)
+        GLIBC.mallopt(mmap_threshold, 2**25)  # larger blocks still go back to the system at once
+
+
+def trim_heap() -> None:
+    """Gives free pages back. Passes differ in size, so the holes that they leave would otherwise add up."""
+    if GLIBC:
+        GLIBC.malloc_trim(0)
 
 
 def compute_dtype(setting: str) -> torch.dtype:

@@ -5,6 +5,9 @@ method:
   name: sdpo
   alpha: 1
   teacher:
-    rate: 0.2
-    solution_template: " (Reply with {solution})"
+    update: frozen
+    solution_template: " [Reply with {solution}]"
     request: ""
+train:
+  prompts_per_step: 8
+  steps: 20

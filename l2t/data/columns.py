@@ -13,7 +13,8 @@ VERL_COLUMNS = ("data_source", "reward_model", "extra_info", "ability")
 class ColumnNames:
     """Gives each column that l2t or the recipe knows its proper spelling. Other columns only lose their padding."""
 
-    def __init__(self, columns: Columns) -> None:
+    def __init__(self, columns: Columns, needs_prompt: bool = True) -> None:
+        self.needs_prompt = needs_prompt
         self.prompt = columns.prompt or "prompt"
         self._named: dict[str, str] = columns.model_dump(exclude_none=True)
         self._exact = [*OWN_COLUMNS, *VERL_COLUMNS, *self._named.values()]

@@ -50,10 +50,13 @@ def _find_header(text: str, label: str, names: ColumnNames, usual: str) -> Heade
         for delimiter in dict.fromkeys([usual, ",", ";", "\t", "|"])
     ]
     headers = [header for header in readings if names.prompt in map(names.proper, header.cells)]
+    if not (headers or names.needs_prompt):
+        # An environment's columns can have any names, so the header is the first of the lines with the most cells.
+        return max(readings, key=lambda header: sum(bool(cell.strip()) for cell in header.cells))
     if not headers:
         raise UserError(
             f"{label}:1: no header names the column {names.prompt!r}; the file starts with {show(lines[0].strip())}. "
-            f"Put a header in its first {HEADER_LINES} lines, or set data.columns.prompt to the question's column."
+            f"Put a header in its first {HEADER_LINES} lines. For questions, data.columns.prompt names another column."
         )
     return max(headers, key=lambda header: names.count_known(header.cells))
 
