@@ -314,3 +314,12 @@ def test_built_in_tasks_import_no_heavy_library():
         "assert not {'datasets', 'pyarrow', 'torch'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize(
+    "text", ["task_id;level\n17;easy\n", "My tasks\n\ntask_id,level\r\n17,easy\r\n", "task_id\n17\n"]
+)
+def test_a_table_for_an_environment_needs_no_prompt(tmp_path, text):
+    (tmp_path / "tasks.csv").write_text(text)
+    [task] = load_tasks(DataConfig(train=str(tmp_path / "tasks.csv")), "train", needs_answer=False, needs_prompt=False)
+    assert task.row["task_id"] == "17"

@@ -111,7 +111,10 @@ def test_the_reference_describes_every_setting():
     )
     sections = {key[:-1] for key in FIELDS}
     settings = {".".join(key) for key in FIELDS if key not in sections}
-    assert settings - {key for key, meaning in rows if meaning} == {"method.name", "env.name"}  # with tables of their own
+    assert settings - {key for key, meaning in rows if meaning} == {
+        "method.name",
+        "env.name",
+    }  # with tables of their own
 
 
 def test_the_verl_table_names_only_real_settings():

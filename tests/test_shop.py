@@ -22,6 +22,8 @@ from l2t.errors import UserError
 from l2t.recipe.shop import Difficulty, ShopConfig
 from l2t.types import Task
 
+pytest_plugins = ["tests.projects"]
+
 OPTIONS = {"colour": ["red", "dark red", "tan"], "strap": ["tan", "black"], "size": {"S": 0, "L": 0.2}}
 PRODUCTS = [
     {"id": "007", "title": "Leather bag", "price": 30.1, "attributes": ["leather", "zip"], "options": OPTIONS},
@@ -243,3 +245,12 @@ def test_the_worked_examples_are_purchases_that_every_task_shares(tmp_path):
 def test_the_persona_can_be_repeated_below_the_options(tmp_path):
     plain, repeated = (play(open_shop(tmp_path, repeat_persona=flag), "bag", "007")[-1] for flag in (False, True))
     assert repeated == f'{plain}\nShopper: {{"colour": "红", "size": "L"}}'
+
+
+def test_a_resume_refuses_a_changed_catalogue(project):
+    project.write_rows("products.jsonl", PRODUCTS)
+    project.write_rows("train.jsonl", [TASK])
+    env = "env={name: shop, catalogue: products.jsonl, max_turns: 2, worked_examples: false}"
+    project.l2t("train", "base.yaml", env, "reward.function=null", "data.val=null", "train.steps=1")
+    project.write_rows("products.jsonl", PRODUCTS[:2])
+    project.start("resume", "run", "train.steps=2").expect(2, "env.catalogue changed")

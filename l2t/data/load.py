@@ -27,7 +27,7 @@ def load_tasks(config: DataConfig, split: Split, *, needs_answer: bool = True, n
     for source in _sources(config, split):
         # Built-in rows have l2t's own columns, whatever the tables beside them have.
         settings = config.model_copy(update={"columns": Columns()}) if source.startswith("builtin:") else config
-        name, records = _read(source, settings, split)
+        name, records = _read(source, settings, split, needs_prompt)
         for record in records:
             tasks.append(_task(record, len(tasks), name, settings, needs_answer, needs_prompt))
     return tasks
@@ -50,9 +50,9 @@ def _sources(config: DataConfig, split: Split) -> list[str]:
     return [sources] if isinstance(sources, str) else sources or []
 
 
-def _read(source: str, config: DataConfig, split: Split) -> tuple[str, list[Record]]:
+def _read(source: str, config: DataConfig, split: Split, needs_prompt: bool) -> tuple[str, list[Record]]:
     """The source's name for reports, and its rows that hold anything."""
-    names = ColumnNames(config.columns)
+    names = ColumnNames(config.columns, needs_prompt)
     is_url = source.lower().startswith(("http://", "https://"))
     label = public_address(source) if is_url else source
     records: list[Record] = []

@@ -2,6 +2,7 @@
 
 import hashlib
 from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import Any
 
 from l2t import ranks
@@ -18,6 +19,7 @@ from l2t.metrics.history import STEP
 from l2t.metrics.log import Logger
 from l2t.notes import note
 from l2t.recipe.schema import Recipe
+from l2t.recipe.shop import ShopConfig
 from l2t.rollout.questions import Questions
 from l2t.rollout.rollouts import Rollouts, choose_engine, open_judge, start_sampler
 from l2t.runs.checkpoint import Checkpoint
@@ -78,6 +80,8 @@ def assemble(
     questions = questions.usable(recipe, chat)
     fingerprints["the set of rows within data.max_prompt_tokens"] = _digest([task.index for task in questions.train])
     fingerprints["the model's tokenizer"] = _digest([chat.tokenizer.chat_template, chat.tokenize(SAMPLE_TEXT)])
+    if isinstance(recipe.env, ShopConfig) and recipe.env.catalogue:
+        fingerprints["env.catalogue"] = _digest(Path(recipe.env.catalogue).read_bytes())
     setup = Setup.load(recipe.skills, questions, resuming=checkpoint is not None)
     if recipe.skills.mode != "none":
         fingerprints["the first skill bank (skills.mode, skills.bank)"] = setup.fingerprint()
