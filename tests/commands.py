@@ -70,8 +70,13 @@ def _forks():
     return multiprocessing.get_context("forkserver")
 
 
-def _enter(arguments, folder, environment, outputs):
+def _detach():
     os.setsid()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs inherit it as ignored
+
+
+def _enter(arguments, folder, environment, outputs):
+    _detach()
     os.chdir(folder)
     os.environ.update(environment)
     for descriptor, file in enumerate(outputs, 1):
@@ -89,7 +94,7 @@ class Command:
             if program:
                 environment = os.environ | ENVIRONMENT | environment
                 self._process = subprocess.Popen(
-                    [*program, *arguments], cwd=folder, env=environment, stdout=out, stderr=err, start_new_session=True
+                    [*program, *arguments], cwd=folder, env=environment, stdout=out, stderr=err, preexec_fn=_detach
                 )
                 self.status = self._process.poll
             else:
