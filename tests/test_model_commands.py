@@ -183,4 +183,5 @@ def test_a_models_own_code_runs_only_when_it_is_turned_on(project):
     assert "the model's own code" in project.l2t("train", "base.yaml", *trusting, env=cache, fresh=True).err
     assert (project.folder / "code-ran").exists()
     assert (project.run / "global_step_1" / "model" / "own.py").exists()
-    project.start("export", "run", "out", "model.trust_remote_code=false").expect(2, "trust_remote_code=true")
+    for command in ("export run out", "eval --ckpt run"):
+        project.start(*command.split()).expect(2, "set model.trust_remote_code=true")

@@ -64,13 +64,11 @@ def export(
     dtype: Annotated[Precision | None, typer.Option(help="Default: as trained, or float32 for an adapter.")] = None,
 ) -> None:
     """Write a plain Transformers model folder, with any adapter merged."""
-    from l2t.recipe.load import load_recipe
-    from l2t.runs.checkpoint import RECIPE
-    from l2t.runs.locate import saved_model
+    from l2t.runs.locate import saved_model, saved_recipe
 
     if not (checkpoint := saved_model(path)):
         raise UserError(f"{path} is neither a run nor a global_step_N folder.")
-    recipe = load_recipe(checkpoint.path / RECIPE, overrides or [])
+    recipe = saved_recipe(checkpoint, overrides or [])
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         if out.exists() and (out.is_file() or any(out.iterdir())):

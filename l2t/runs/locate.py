@@ -80,9 +80,14 @@ def trained_model(path: str, recipe_file: str | None, overrides: list[str]) -> t
             raise UserError(f"{path} is neither a run nor a global_step_N folder. For any other model, add --recipe.")
         return load_recipe(recipe_file, [*overrides, _setting("model.path", path)]), None
     if not recipe_file:
-        return load_recipe(checkpoint.path / RECIPE, overrides), checkpoint
+        return saved_recipe(checkpoint, overrides), checkpoint
     trained_from = load_recipe(checkpoint.path / RECIPE).model.path
     return load_recipe(recipe_file, [_setting("model.path", trained_from), *overrides]), checkpoint
+
+
+def saved_recipe(checkpoint: Checkpoint, overrides: list[str]) -> Recipe:
+    """The checkpoint may be someone else's, so only the command line can turn on its model's own code."""
+    return load_recipe(checkpoint.path / RECIPE, ["model.trust_remote_code=false", *overrides])
 
 
 def saved_model(path: str) -> Checkpoint | None:
