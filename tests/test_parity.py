@@ -147,7 +147,9 @@ def test_bfloat16_stays_close_to_float32(tiny, stage, offload):
         ("moe", "method.name=grpo"),
     ],
 )
-def test_compiled_layers(tiny, architecture, settings):
+def test_compiled_layers(tiny, monkeypatch, architecture, settings):
+    # A ZeRO-3 test may have run in this process, and left DeepSpeed's linear function in place of torch's.
+    monkeypatch.setattr(torch.nn.functional, "linear", torch._C._nn.linear)
     fast, plain = pair(tiny(architecture), *settings.split(), "train.compile=true", "train.max_tokens_per_pass=400")
     assert fast.student.policy.savings.compiled or architecture == "moe"
     assert_same(fast, plain, random_batch(9, stem=500))

@@ -11,6 +11,7 @@ _DEFAULTS = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_VERBOSITY": "error",
     "THP_MEM_ALLOC_ENABLE": "1",  # torch asks for huge pages for large CPU tensors: far fewer page faults
+    "TORCH_CPP_LOG_LEVEL": "ERROR",
     "TRANSFORMERS_VERBOSITY": "error",
 }
 for _name, _value in _DEFAULTS.items():

@@ -39,6 +39,7 @@ class Step:
         self.number, self.method, train = number, method, recipe.train
         self.traces = {sample: Trace() for group in batch for sample in group}
         self.tally = Tally()
+        self._unshared: dict[Sample, Trace] = {}  # what this rank has recorded since it last told the others
         size = train.prompts_per_update or len(batch)
         self.updates = [batch[start : start + size] for start in range(0, len(batch), size)]
 
@@ -61,19 +62,19 @@ class Step:
         values = torch.stack([readout.logprobs, readout.entropy, readout.teacher_logprobs - readout.logprobs])
         parts = values.detach().cpu().split([len(sample.episode.sampled) for sample in samples], 1)
         for sample, part in zip(samples, parts, strict=True):
-            trace, (logprobs, entropy, gap) = self.traces[sample], part.tolist()
-            if trace.old_logprobs is None:
-                trace.old_logprobs, trace.entropy = logprobs, entropy if sample in self.watched else None
+            news, (logprobs, entropy, gap) = Trace(), part.tolist()
+            if self.traces[sample].old_logprobs is None:
+                news.old_logprobs, news.entropy = logprobs, entropy if sample in self.watched else None
             if with_teacher and sample in self.taught:
-                trace.teacher_gap = gap
+                news.teacher_gap = gap
+            self._unshared[sample] = news
+            _complete(self.traces[sample], news)
 
     def share_traces(self) -> None:
         """Gives every rank what the others have recorded."""
-        for traces in ranks.gather(list(self.traces.values())):
-            for mine, theirs in zip(self.traces.values(), traces, strict=True):
-                mine.old_logprobs = mine.old_logprobs or theirs.old_logprobs
-                mine.entropy = mine.entropy or theirs.entropy
-                mine.teacher_gap = mine.teacher_gap or theirs.teacher_gap
+        for theirs in ranks.gather([self._unshared.pop(sample, Trace()) for sample in self.traces]):
+            for trace, news in zip(self.traces.values(), theirs, strict=True):
+                _complete(trace, news)
 
     def metrics(self, norms: list[float | None]) -> Metrics:
         """Over all ranks. `norms` has each update's gradient norm, or None for one that was skipped."""
@@ -96,6 +97,12 @@ class Step:
         if self.method.config.kl_coef:
             metrics["actor/kl_loss"] = sum(tally.kl for tally in tallies) / len(norms)
         return metrics | self.method.metrics(observed, list(self.traces), self.number)
+
+
+def _complete(trace: Trace, news: Trace) -> None:
+    trace.old_logprobs = trace.old_logprobs or news.old_logprobs
+    trace.entropy = trace.entropy or news.entropy
+    trace.teacher_gap = trace.teacher_gap or news.teacher_gap
 
 
 def _samples(groups: Batch) -> set[Sample]:
