@@ -2,14 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from l2t import ranks
 from l2t.learner import attention
 from l2t.learner.models import whole_shape
 from l2t.learner.packing import Layout, Pack, Rows, Tree
@@ -71,10 +74,15 @@ class Policy(nn.Module):
     def use(self, savings: Savings) -> None:
         self.savings = savings
         self.model.set_attn_implementation(attention.NAME if savings.tree else self.own_attention)
-        for layer in self._layers():
-            vars(layer).pop("forward", None)
-            if savings.compiled:  # the layers share their code, so it is compiled once
+        norms: list[Any] = [module for module in self.model.modules() if type(module).__name__.endswith("RMSNorm")]
+        for module in self._layers() + norms:
+            vars(module).pop("forward", None)
+        if savings.compiled:
+            for layer in self._layers():  # they share their code, so it is compiled once
                 layer.forward = torch.compile(layer.forward, dynamic=True)
+        elif savings.tree and ranks.device().type == "cpu":
+            for norm in norms:  # their float32 copies are a quarter of the activations, and cheap to compute again
+                norm.forward = partial(checkpoint, norm.forward, use_reentrant=False, preserve_rng_state=False)
 
     def checkpoint_layers(self) -> None:
         self.model.gradient_checkpointing_enable({"use_reentrant": False})
