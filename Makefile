@@ -38,8 +38,8 @@ learn: $(READY)  ## Train every laptop recipe
 	$(BIN)/l2t sweep recipes/*.yaml output_dir=checkpoints/laptop-recipes
 
 bench-update: $(READY)  ## The fast path against the plain one, at laptop size
-	$(BIN)/l2t bench benchmarks/update.yaml --shape smollm2-135m
-	$(BIN)/l2t bench benchmarks/update.yaml --shape smollm2-135m method.name=sdpo
+	$(BIN)/l2t bench benchmarks/update.yaml --shape smollm2-135m $(BENCH)
+	$(BIN)/l2t bench benchmarks/update.yaml --shape smollm2-135m $(BENCH) method.name=sdpo
 
 PUBLISHED = $(BIN)/l2t bench benchmarks/published_step.yaml --shape $(if $(GPU),qwen3-4b --prompt-tokens 582,tiny --prompt-tokens 32)
 bench-gpu: $(READY)  ## The published step with every sample trained, then with 56 of 64 groups tied
