@@ -80,7 +80,7 @@ class Flex:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         inline = torch.compiler.is_compiling() or not query.is_cuda  # a compiled layer compiles it along with the rest
-        attend: Callable[..., Any] = flex_attention if inline else _compiled_flex()
+        attend: Any = flex_attention if inline else _compiled_flex()
         return attend(query, key, value, block_mask=self.mask, scale=scale, enable_gqa=True).transpose(1, 2)
 
 
