@@ -100,13 +100,14 @@ def main() -> None:
         learner = Learner(recipe, method, Cast(recipe, method, list(range(10, 34)), random_model))
         dtype = learner.student.policy.model.dtype
         print(f"{arguments.shape}, {dtype}, {describe_devices()}")
-        learner.learn([make_group(draw, size=2, turns=2)], 1, Stopwatch())  # to warm up
         default = learner.planner.budget
         trees = {}
         for budget in (default, HALF_GROUP):
             learner.planner = replace(learner.planner, budget=budget)
+            learner.learn([batch[0][:4]], 1, Stopwatch())  # to warm up, with passes of the full size
             trees[budget] = measure(learner, f"tree, {budget}", batch, arguments.repeats)
         use_rows(learner, default)
+        learner.learn([row_per_turn(batch[0][:1])], 1, Stopwatch())
         slow, expected = measure(learner, "row per turn", [row_per_turn(group) for group in batch], arguments.repeats)
     for budget, (fast, gradient) in trees.items():
         error = (gradient - expected).norm() / expected.norm()
