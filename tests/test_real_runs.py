@@ -46,6 +46,15 @@ def test_the_real_tool_use_data_trains_and_validates(project, shared, engine, de
     assert all(line["feedback"] and "Action Input" in line["prompt"] for line in samples(project.run, "validation", 2))
 
 
+@pytest.mark.engine
+@pytest.mark.parametrize("engine", ["transformers", VLLM])
+def test_the_shop_trains_and_validates(project, tiny, engine):
+    settings = [f"model.path={tiny()}", "output_dir=run", f"rollout.engine={engine}", "env.worked_examples=false"]
+    run = project.start("train", "shop_grpo", *settings, *SIZES, "validation.max_prompts=2", program=L2T)
+    run.expect(0, f"engine   {engine}")
+    assert assert_two_steps(project.run)[1]["rollout_corr/kl"] == pytest.approx(0, abs=0.01)
+
+
 @pytest.mark.parametrize("name", [name for name in shipped_recipes() if name.startswith("qwen3_4b/")])
 def test_a_published_recipe_runs_two_steps(project, tiny, name):
     data = "builtin:tooluse" if "tooluse" in name else "builtin:mcq"

@@ -8,8 +8,9 @@ import io
 import logging
 import os
 import random
+import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from dataclasses import replace
 from typing import Any
@@ -47,11 +48,19 @@ def contained_start(device: torch.device) -> Iterator[None]:
         undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         if "VLLM_LOGGING_LEVEL" not in os.environ:  # whoever sets it wants to see vLLM's output
             undo.enter_context(_silence())
+        if llvm := sys.modules.get("llvmlite.binding.ffi"):
+            # vLLM reads the `__dict__` of every global of every module, and this one answers any name with a C
+            # function. It is loaded by numba, which the shop's search library imports where it is installed.
+            undo.enter_context(patch.object(type(llvm.lib), "__getattr__", _no_dict(type(llvm.lib).__getattr__)))
         if device.type == "cpu":
             undo.enter_context(_share_the_cpu())
         else:
             undo.callback(lambda stream: torch.cuda.set_stream(stream), torch.cuda.current_stream())  # vLLM wraps it
         yield
+
+
+def _no_dict(lookup: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
+    return lambda owner, name: {} if name == "__dict__" else lookup(owner, name)
 
 
 @contextmanager
