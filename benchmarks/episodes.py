@@ -32,7 +32,6 @@ from l2t.types import Batch, End, Episode, Reward, Sample
 
 # With these the weights stay where they are, and AdamW's first moment is the gradient.
 SETTINGS = ["train.lr=0", "train.betas=[0, 0.999]", "train.max_grad_norm=1e9", "method.reduction=token_mean"]
-HALF_GROUP = 5300  # tokens in a pass that holds half of a group
 
 
 def make_group(
@@ -88,30 +87,26 @@ def main() -> None:
     parser.add_argument("--shape", choices=SHAPES, default="smollm2-135m")
     parser.add_argument("--groups", type=int, default=1)
     parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--row-budget", type=int, default=2048, help="tokens in a pass of rows, padding included")
     parser.add_argument("overrides", nargs="*", help="recipe settings, such as train.max_tokens_per_pass=4096")
     arguments = parser.parse_args()
     tune_process()
     draw = random.Random(0)
     batch = [make_group(draw) for _ in range(arguments.groups)]
     with ranks.job(), tempfile.TemporaryDirectory() as folder:
-        settings = ["data.train=builtin:math", *SETTINGS, *arguments.overrides]
+        settings = ["data.train=builtin:shop", "env.name=shop", *SETTINGS, *arguments.overrides]
         recipe = Synthetic(arguments.shape, 1, 0).apply(load_recipe(None, settings), Path(folder))
         method = build_method(recipe.method)
         learner = Learner(recipe, method, Cast(recipe, method, list(range(10, 34)), random_model))
         dtype = learner.student.policy.model.dtype
         print(f"{arguments.shape}, {dtype}, {describe_devices()}")
-        default = learner.planner.budget
-        trees = {}
-        for budget in (default, HALF_GROUP):
-            learner.planner = replace(learner.planner, budget=budget)
-            learner.learn([batch[0][:4]], 1, Stopwatch())  # to warm up, with passes of the full size
-            trees[budget] = measure(learner, f"tree, {budget}", batch, arguments.repeats)
-        use_rows(learner, default)
+        learner.learn([batch[0][:4]], 1, Stopwatch())  # to warm up, with passes of the full size
+        fast, gradient = measure(learner, "episodes", batch, arguments.repeats)
+        use_rows(learner, arguments.row_budget)
         learner.learn([row_per_turn(batch[0][:1])], 1, Stopwatch())
         slow, expected = measure(learner, "row per turn", [row_per_turn(group) for group in batch], arguments.repeats)
-    for budget, (fast, gradient) in trees.items():
-        error = (gradient - expected).norm() / expected.norm()
-        print(f"{budget} tokens a pass: {slow / fast:.1f} times as fast; the gradients differ by {error:.1e}")
+    error = (gradient - expected).norm() / expected.norm()
+    print(f"{slow / fast:.1f} times as fast; the gradients differ by {error:.1e} of their norm")
 
 
 if __name__ == "__main__":

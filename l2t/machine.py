@@ -13,6 +13,7 @@ import torch
 
 from l2t import ranks
 from l2t.errors import RunError
+from l2t.recipe.schema import Recipe
 from l2t.types import Metrics
 
 # Dense bfloat16 TFLOP/s from NVIDIA's data sheets. The first name that fits counts.
@@ -48,8 +49,9 @@ def compute_dtype(setting: str) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-def pass_budget(setting: int | None) -> int:
-    return setting or (4096 if torch.cuda.is_available() else 2048)
+def pass_budget(recipe: Recipe) -> int:
+    """Episodes get more, since each pass of a group computes its opening again."""
+    return recipe.train.max_tokens_per_pass or (4096 if torch.cuda.is_available() or recipe.env else 2048)
 
 
 def describe_devices() -> str:

@@ -114,7 +114,7 @@ def _memory(recipe: Recipe, chat: Chat, teacher: TeacherConfig | None, devices: 
     layer = width * (16 * config.hidden_size + 4 * inner)
     kept = width * config.hidden_size if train.gradient_checkpointing else layer
     longest = recipe.env.max_tokens if recipe.env else recipe.rollout.max_new_tokens
-    tokens = max(pass_budget(train.max_tokens_per_pass), longest)
+    tokens = max(pass_budget(recipe), longest)
     parts = {
         "weights": copies * total * width / (devices if train.zero_stage == 3 else 1),
         "gradients": 4 * trained / (devices if train.zero_stage > 1 else 1),

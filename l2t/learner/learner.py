@@ -29,7 +29,7 @@ class Learner:
     def __init__(self, recipe: Recipe, method: Method[Any], cast: Cast) -> None:
         self.recipe, self.method, self.cast, self.student = recipe, method, cast, cast.student
         policy = cast.student.policy
-        self.planner = Planner(policy.savings.layout, pass_budget(recipe.train.max_tokens_per_pass))
+        self.planner = Planner(policy.savings.layout, pass_budget(recipe))
         self.reader = Reader(method, recipe.rollout.temperature, policy.text_config.vocab_size, recipe.train.fast_path)
         self.skipped_in_a_row = 0
 

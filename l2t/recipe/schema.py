@@ -138,7 +138,7 @@ class TrainConfig(Section):
     gradient_checkpointing: bool = False
     """Recompute each layer in the backward pass: far less memory for about a third more time."""
     max_tokens_per_pass: int | None = Field(default=None, ge=1)
-    """Bounds memory, never changes the gradient: 2048 on a CPU, 4096 on a GPU. A longer sequence gets its own pass."""
+    """Bounds memory, and never changes the gradient. By default 4096, or 2048 for single questions on a CPU."""
     fast_path: bool = True
     """False trains on plain rows with none of the savings: the same gradient, more slowly."""
     compile: bool = True
