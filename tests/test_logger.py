@@ -31,7 +31,9 @@ class FakeWandb(BaseHTTPRequestHandler):
         self.server.requests.append(f"{self.path} {body}")
         project = {"name": "l2t", "entity": {"name": "team"}}
         run = {"id": "1", "name": "run-id", "displayName": "run", "project": project}
-        reply = json.dumps({"data": {"upsertBucket": {"bucket": run}, "model": {"bucket": None}}}).encode()
+        files = {"runID": "1", "uploadHeaders": [], "files": []}  # W&B's service crashes without this answer
+        data = {"upsertBucket": {"bucket": run}, "model": {"bucket": None}, "createRunFiles": files}
+        reply = json.dumps({"data": data}).encode()
         self.send_response(self.server.status if self.command == "POST" else 503)
         self.send_header("Content-Length", str(len(reply)))
         self.end_headers()
