@@ -4,9 +4,14 @@ import os
 import sys
 
 
+def is_leader() -> bool:
+    """Whether this is rank 0, known before torch is imported or the job is joined."""
+    return os.environ.get("RANK", "0") == "0"
+
+
 def note(message: str) -> None:
     """Print once for the whole job, however many ranks it has."""
-    if os.environ.get("RANK", "0") == "0":
+    if is_leader():
         print(message, file=sys.stderr, flush=True)
 
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any, TextIO
 
 from l2t.errors import Stopped
+from l2t.notes import is_leader
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 ECHO_S = 0.5  # programs such as `timeout` deliver one signal twice
@@ -37,7 +38,7 @@ class StopRequests:
     def _handle(self, number: int, _: object) -> None:
         if self.received is None:
             self.received, self._since = number, time.monotonic()
-            if number == signal.SIGINT and os.environ.get("RANK", "0") == "0":
+            if number == signal.SIGINT and is_leader():
                 with suppress(OSError):
                     os.write(2, b"\nStopping where nothing is lost. Press Ctrl-C again to quit at once.\n")
         elif number == signal.SIGINT and time.monotonic() - self._since > ECHO_S:

@@ -1,6 +1,5 @@
 """The command line. Commands parse, call and print; they import what is heavy only once they need it."""
 
-import os
 import sys
 import time
 
@@ -8,6 +7,7 @@ import typer
 
 from l2t.cli import bench, compare, init, models, report, schema, score, sweep, train
 from l2t.errors import RunError, UserError
+from l2t.notes import is_leader
 
 app = typer.Typer(
     help="Train language models with reinforcement learning and self-distillation.",
@@ -36,7 +36,7 @@ def main() -> None:
     try:
         app(prog_name="l2t")
     except (UserError, RunError) as error:
-        if os.environ.get("RANK", "0") != "0":
+        if not is_leader():
             time.sleep(5)  # if rank 0 meets the same mistake, it ends the job meanwhile, and the message shows once
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)

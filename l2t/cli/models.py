@@ -1,6 +1,5 @@
 """`l2t check`, `l2t eval` and `l2t export`."""
 
-import os
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +9,7 @@ import typer
 from l2t.cli.launch import spread_over
 from l2t.cli.shared import AsJson, Devices, Overrides, RecipeArgument, results
 from l2t.errors import UserError
-from l2t.notes import note
+from l2t.notes import is_leader, note
 
 TRAINED = "A run folder, for its latest step, or a global_step_N folder."
 
@@ -53,7 +52,7 @@ def evaluate(
         from l2t.jobs.evaluate import evaluate
 
         metrics = evaluate(loaded, checkpoint, bank)
-        if os.environ.get("RANK", "0") == "0":
+        if is_leader():
             show(metrics)
 
 

@@ -11,6 +11,7 @@ import typer
 from l2t.cli.launch import spread_over
 from l2t.cli.shared import Devices, Overrides, RecipeArgument
 from l2t.errors import RunError, UserError
+from l2t.notes import is_leader
 
 if TYPE_CHECKING:
     from l2t.runs.locate import Start
@@ -54,7 +55,7 @@ def _disk_errors() -> Iterator[None]:
 
 
 def _run(start: "Start") -> None:
-    leader = os.environ.get("RANK", "0") == "0"
+    leader = is_leader()
     with ExitStack() as stack:
         if leader:
             stack.enter_context(start.folder.lock())
