@@ -3,6 +3,8 @@
 import os
 import sys
 
+from l2t.text import inert
+
 
 def is_leader() -> bool:
     """Whether this is rank 0, known before torch is imported or the job is joined."""
@@ -10,9 +12,9 @@ def is_leader() -> bool:
 
 
 def note(message: str) -> None:
-    """Print once for the whole job, however many ranks it has."""
+    """Print once for the whole job, however many ranks it has. The message may quote a user's or a model's text."""
     if is_leader():
-        print(message, file=sys.stderr, flush=True)
+        print(inert(message), file=sys.stderr, flush=True)
 
 
 def note_table(rows: dict[str, str]) -> None:

@@ -6,8 +6,6 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import IO
 
-import psutil
-
 L2T = (sys.executable, "-P", "-m", "l2t")
 """Starts this installation of l2t, whatever the working folder holds."""
 
@@ -39,7 +37,11 @@ class Child:
         self.process.wait()
 
 
+def core_share(processes: int) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // processes)
+
+
 def thread_share(processes: int) -> dict[str, str]:
     """The environment that gives each of so many processes its share of the cores, unless the user has chosen."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1
-    return {} if "OMP_NUM_THREADS" in os.environ else {"OMP_NUM_THREADS": str(max(1, cores // processes))}
+    return {} if "OMP_NUM_THREADS" in os.environ else {"OMP_NUM_THREADS": str(core_share(processes))}

@@ -18,6 +18,8 @@ Row = dict[str, Any]
 Metrics = dict[str, float]
 """Values by their keys in docs/metrics.md. A key with nothing to measure is absent."""
 
+SOLVED = 0.5  # the least `acc` that counts as a success
+
 
 @dataclass(frozen=True, slots=True)
 class Task:
@@ -41,6 +43,10 @@ class Reward:
     pred: str | None = None  # the answer, for majority votes: "" when the response has none, None when never reported
     feedback: str = ""
     extras: dict[str, float] = field(default_factory=dict)  # `incorrect_format` and any further numbers
+
+    @property
+    def solved(self) -> bool:
+        return self.acc >= SOLVED
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +92,7 @@ class Episode:
 
     @property
     def solved(self) -> bool:
-        return self.reward is not None and self.reward.acc >= 0.5
+        return self.reward is not None and self.reward.solved
 
 
 @dataclass(slots=True)
@@ -95,6 +101,19 @@ class Group:
 
     task: Task
     episodes: list[Episode]
+
+    @property
+    def scored(self) -> bool:
+        """Whether no episode's reward failed."""
+        return all(episode.reward for episode in self.episodes)
+
+    @property
+    def solved(self) -> bool:
+        return any(episode.solved for episode in self.episodes)
+
+
+def episodes_of(groups: list[Group]) -> list[Episode]:
+    return [episode for group in groups for episode in group.episodes]
 
 
 @dataclass(frozen=True, slots=True)

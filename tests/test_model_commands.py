@@ -83,7 +83,7 @@ def test_eval_repeats_the_logged_validation(project, whole, adapted, tiny):
     assert evaluate(project, whole / "global_step_2") == validation(whole, 2)
     assert evaluate(project, tiny(), "--recipe", "base.yaml") == validation(whole, 0)
     assert evaluate(project, adapted) == validation(adapted, 6) != validation(adapted, 0)
-    assert "val-core/val/acc/mean@5: " in project.l2t("eval", "--ckpt", whole, "validation.samples_per_prompt=5").out
+    assert "val-core/val/acc/mean@5:0." in project.l2t("eval", "--ckpt", whole, "validation.samples_per_prompt=5").out
     project.start("eval", "--ckpt", whole, "data.val=null").expect(2, "Set data.val")
 
 

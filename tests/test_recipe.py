@@ -9,9 +9,10 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from l2t.errors import UserError
-from l2t.recipe.keys import FIELDS, METHODS
+from l2t.recipe.keys import FIELDS, UNIONS
 from l2t.recipe.load import MAX_FILES, dump_recipe, flatten, load_recipe, plugin_files
 
+METHODS = list(UNIONS["method"])
 DATA = "data: {train: builtin:tooluse}\n"
 reusing_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 
@@ -245,7 +246,7 @@ json_values = st.recursive(
 
 
 @reusing_folder
-@given(name=st.sampled_from(list(METHODS)), options=st.dictionaries(texts, json_values, max_size=4), group=texts)
+@given(name=st.sampled_from(METHODS), options=st.dictionaries(texts, json_values, max_size=4), group=texts)
 @example(name="rlsd", options={"<<": "<<", "1e-6": "08", "=": "="}, group="1e-6")
 def test_a_dumped_recipe_reads_back_equal_from_any_folder(monkeypatch, tmp_path, name, options, group):
     monkeypatch.chdir(tmp_path)

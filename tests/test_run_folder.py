@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from l2t import files
 from l2t.errors import UserError
 from l2t.metrics.history import STEP, append_metrics, read_metrics
-from l2t.runs import files
 from l2t.runs.checkpoint import FORMAT, State
 from l2t.runs.folder import LATEST, RunFolder
 from l2t.runs.locate import new_run, resumed_run, trained_model

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from l2t.analysis.excerpts import clip, named
 from l2t.analysis.groups import RunGroup
-from l2t.analysis.runs import Run, step_files
+from l2t.analysis.runs import Run
 from l2t.analysis.tables import NOTHING, Table
+from l2t.files import by_step
 from l2t.runs.checkpoint import read_stored
 from l2t.skills.records import ROUNDS, Effect, Round, Verdict
 
@@ -36,7 +37,7 @@ def histories(groups: list[RunGroup]) -> dict[str, list[Revision]]:
 
 def _rounds(run: Run) -> list[Round]:
     """A round in which nothing was analysed or tested is left out, unless it is the first."""
-    rounds = [read_stored(path, Round) for path in step_files(run.folder / ROUNDS, ".json").values()]
+    rounds = [read_stored(path, Round) for path in by_step(run.folder / ROUNDS, ".json").values()]
     return rounds[:1] + [done for done in rounds[1:] if done.cards or done.gate]
 
 

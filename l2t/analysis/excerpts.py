@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
 
 from l2t.analysis.groups import RunGroup
-from l2t.analysis.runs import Question, Run, accuracy, step_files
+from l2t.analysis.runs import Question, Run, accuracy
+from l2t.files import by_step
 from l2t.metrics.samples import SavedSample, read_samples
+from l2t.types import SOLVED
 
 PROMPT_BYTES = 2_000_000
 RESPONSE_BYTES = 7_000_000
@@ -131,7 +133,7 @@ def _change(before: float, after: float) -> str:
 
 def _attempts(samples: list[SavedSample], allowance: int) -> Attempts:
     """Distinct responses, the commonest first, right and wrong ones in turn."""
-    counts = Counter((s.response, s.acc >= 0.5, s.failure or s.feedback, _turns(s), s.end) for s in samples)
+    counts = Counter((s.response, s.acc >= SOLVED, s.failure or s.feedback, _turns(s), s.end) for s in samples)
     distinct = []
     for (text, correct, remark, turns, end), count in counts.most_common():
         room = allowance if len(script_json(turns)) < allowance * 3 // 4 else allowance // 2 // max(len(turns), 1)
@@ -157,7 +159,7 @@ def _turns(sample: SavedSample) -> tuple[tuple[str, str], ...]:
 
 def _taught(run: Run, allowance: int) -> list[Taught]:
     """From steps spread over the run, the samples with the tokens that the teacher most disagreed with."""
-    files = list(step_files(run.folder / "samples").items())
+    files = list(by_step(run.folder / "samples", ".jsonl").items())
     chosen = sorted({files[round(i * (len(files) - 1) / 5)] for i in range(6)} if files else [])
     ranked = []
     for step, path in chosen:

@@ -9,10 +9,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from l2t import files
 from l2t.errors import UserError
 from l2t.metrics.history import STEP, read_metrics
 from l2t.metrics.samples import SavedSample, read_samples
-from l2t.recipe.layers import read_file
+from l2t.recipe.layers import dotted, read_file
+from l2t.runs.checkpoint import RECIPE
 from l2t.types import Metrics
 
 Series = dict[int, float]
@@ -105,15 +107,10 @@ def load_runs(paths: Sequence[Path], source: str | None = None) -> list[Run]:
     return [_load(folder, source) for folder in folders.values()]
 
 
-def step_files(folder: Path, suffix: str = ".jsonl") -> dict[int, Path]:
-    matches = (re.fullmatch(rf"step_([0-9]+)\{suffix}", path.name) for path in folder.glob(f"step_*{suffix}"))
-    return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
-
-
 def _run_folders(path: Path) -> list[Path]:
-    if (path / "recipe.yaml").is_file():
+    if (path / RECIPE).is_file():
         return [path]
-    if found := sorted(file.parent for file in path.glob("*/recipe.yaml")):
+    if found := sorted(file.parent for file in path.glob(f"*/{RECIPE}")):
         return found
     problem = "holds no run" if path.is_dir() else "is not a folder" if path.exists() else "does not exist"
     raise UserError(f"{path} {problem}. Name a run folder, which has a recipe.yaml, or a sweep's folder of runs.")
@@ -123,18 +120,11 @@ def _load(folder: Path, source: str | None) -> Run:
     records: dict[int, Metrics] = {}
     for record in read_metrics(folder):
         records.setdefault(int(record[STEP]), {}).update(record)
-    settings = _flatten(read_file(folder / "recipe.yaml").values)
-    run = Run(folder, settings, dict(sorted(records.items())), step_files(folder / "validation"), source)
+    settings = dotted(read_file(folder / RECIPE).values)
+    run = Run(folder, settings, dict(sorted(records.items())), files.by_step(folder / "validation", ".jsonl"), source)
     if run.validations and not run.scores(run.last_validated):
         file = run.validations[run.last_validated]
         if names := ", ".join(sorted({sample.source for sample in read_samples(file)})):
             raise UserError(f"{folder} has no validation source {source!r}. Choose --source from: {names}.")
         raise UserError(f"{file} holds no sample. Remove the file.")
     return run
-
-
-def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in values.items():
-        flat |= _flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
-    return flat

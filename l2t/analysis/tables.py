@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from l2t.analysis.compare import Comparison, Difference, Result, Verdict
 from l2t.analysis.groups import setting_text
 from l2t.analysis.intervals import Estimate
-from l2t.metrics.terminal import inert
+from l2t.text import inert
 
 NOTHING = "–"
 

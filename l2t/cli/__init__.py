@@ -8,6 +8,7 @@ import typer
 from l2t.cli import bench, compare, init, models, report, schema, score, sweep, train
 from l2t.errors import RunError, UserError
 from l2t.notes import is_leader
+from l2t.text import inert
 
 app = typer.Typer(
     help="Train language models with reinforcement learning and self-distillation.",
@@ -38,5 +39,5 @@ def main() -> None:
     except (UserError, RunError) as error:
         if not is_leader():
             time.sleep(5)  # if rank 0 meets the same mistake, it ends the job meanwhile, and the message shows once
-        print(f"error: {error}", file=sys.stderr)
+        print(inert(f"error: {error}"), file=sys.stderr)
         sys.exit(error.exit_status)

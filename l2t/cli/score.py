@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from l2t.cli.shared import AsJson, Overrides, json_output
+from l2t.cli.shared import AsJson, Overrides, results
 from l2t.errors import RunError, UserError
 from l2t.notes import note
 from l2t.types import End, Episode, Failure, Group, Task
@@ -21,18 +21,14 @@ def score(
     as_json: AsJson = False,
 ) -> None:
     """Score the responses in a data file, and print the validation keys."""
-    from l2t.metrics.terminal import inert
     from l2t.metrics.validation import validation_metrics
+    from l2t.recipe.layers import as_override
     from l2t.recipe.load import load_recipe
 
-    with json_output() as print_json:
-        groups = _score_rows(load_recipe(None, [f"data.train={json.dumps(file)}", *(overrides or [])]))
+    with results(as_json) as show:
+        groups = _score_rows(load_recipe(None, [as_override("data.train", file), *(overrides or [])]))
         _report_failures(groups)
-        metrics = validation_metrics(groups)
-        if as_json:
-            print_json(metrics)
-    if not as_json:
-        print(inert("\n".join(f"{key}:{value}" for key, value in metrics.items())))
+        show(validation_metrics(groups))
 
 
 def _score_rows(recipe: "Recipe") -> list[Group]:
@@ -60,13 +56,9 @@ def _responses(task: Task) -> list[str]:
 
 
 def _report_failures(groups: list[Group]) -> None:
-    from l2t.metrics.terminal import inert
-
     outcomes = [(group.task, episode.outcome) for group in groups for episode in group.episodes]
     failures = [f"{task.origin}: {outcome.reason}" for task, outcome in outcomes if isinstance(outcome, Failure)]
     if failures and len(failures) == len(outcomes):
-        raise RunError(inert(f"The reward failed on every response. The first was {failures[0]}"))
+        raise RunError(f"The reward failed on every response. The first was {failures[0]}")
     if failures:
-        note(
-            inert(f"{len(failures)} of {len(outcomes)} rewards failed and count as wrong. The first was {failures[0]}")
-        )
+        note(f"{len(failures)} of {len(outcomes)} rewards failed and count as wrong. The first was {failures[0]}")

@@ -3,11 +3,14 @@
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Annotated, Any
 
 import typer
+
+from l2t.text import inert
+from l2t.types import Metrics
 
 RecipeArgument = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or the name of a shipped recipe.")]
 Overrides = Annotated[
@@ -18,25 +21,22 @@ Devices = Annotated[int, typer.Option(min=1, help="Start this many ranks on this
 
 
 @contextmanager
-def json_output() -> Iterator[Callable[[Any], None]]:
+def json_output(form: Callable[[Any], str] = json.dumps) -> Iterator[Callable[[Any], None]]:
     """Sends stdout to stderr, that of libraries and child processes too. Yields the way to print the result."""
     sys.stdout.flush()
     with os.fdopen(os.dup(1), "w") as stdout:
         os.dup2(2, 1)
         try:
-            yield lambda result: print(json.dumps(result), file=stdout)
+            yield lambda result: print(form(result), file=stdout)
         finally:
             sys.stdout.flush()
             os.dup2(stdout.fileno(), 1)
 
 
-@contextmanager
-def results(as_json: bool) -> Iterator[Callable[[Mapping[str, float]], None]]:
-    """Yields the way to print metrics: as one JSON object, or a line for each."""
-    if as_json:
-        with json_output() as show:
-            yield show
-    else:
-        from l2t.metrics.terminal import inert
+def results(as_json: bool) -> AbstractContextManager[Callable[[Metrics], None]]:
+    """Yields the way to print metrics: as one JSON object, or a line for each, written as in a step's line."""
+    return json_output(json.dumps if as_json else _lines)
 
-        yield lambda metrics: print(inert("\n".join(f"{key}: {value:.4g}" for key, value in sorted(metrics.items()))))
+
+def _lines(metrics: Metrics) -> str:
+    return inert("\n".join(f"{key}:{value}" for key, value in sorted(metrics.items())))

@@ -51,6 +51,8 @@ def _disk_errors() -> Iterator[None]:
             raise RunError(f"the disk is full ({error}). Checkpoints are intact: make room and resume.") from error
         if error.errno in (errno.EACCES, errno.EROFS):
             raise UserError(f"cannot use {error.filename}: {error.strerror}.") from error
+        if error.filename or error.errno in (errno.EIO, errno.ESTALE):
+            raise RunError(f"the file system failed ({error}). Checkpoints are intact: mend it and resume.") from error
         raise
 
 

@@ -18,13 +18,13 @@ class ColumnNames:
         self.prompt = columns.prompt or "prompt"
         self._named: dict[str, str] = columns.model_dump(exclude_none=True)
         self._exact = [*OWN_COLUMNS, *VERL_COLUMNS, *self._named.values()]
-        self._folded = {_fold(name): name for name in self._exact}
+        self._folded = {fold_name(name): name for name in self._exact}
 
     def proper(self, name: str) -> str:
-        return name if name in self._exact else self._folded.get(_fold(name), name.strip())
+        return name if name in self._exact else self._folded.get(fold_name(name), name.strip())
 
     def count_known(self, names: Iterable[str]) -> int:
-        return len({_fold(name) for name in names} & self._folded.keys())
+        return len({fold_name(name) for name in names} & self._folded.keys())
 
     def rename(self, records: Iterable[Record]) -> Iterator[Record]:
         headers: dict[tuple[str, ...], list[str]] = {}  # rows mostly share their names, which they then hold once
@@ -53,5 +53,5 @@ class ColumnNames:
                 )
 
 
-def _fold(name: str) -> str:
+def fold_name(name: str) -> str:
     return "_".join(name.casefold().replace("-", " ").split())

@@ -13,7 +13,7 @@ from l2t.data.files import read_file
 from l2t.data.hub import HubSet, read_hub
 from l2t.data.json_rows import decode_cells
 from l2t.data.prompts import read_messages, read_tools
-from l2t.data.records import Record, check_depth, check_size, is_blank, show
+from l2t.data.records import Record, check_depth, filled, is_blank, reading, show
 from l2t.errors import UserError
 from l2t.recipe.schema import Columns, DataConfig
 from l2t.types import Task
@@ -55,8 +55,7 @@ def _read(source: str, config: DataConfig, split: Split, needs_prompt: bool) -> 
     names = ColumnNames(config.columns, needs_prompt)
     is_url = source.lower().startswith(("http://", "https://"))
     label = public_address(source) if is_url else source
-    records: list[Record] = []
-    try:
+    with reading(label):
         if source.startswith("builtin:"):
             name = source.removeprefix("builtin:")
             rows = _generate(name, split)
@@ -66,14 +65,7 @@ def _read(source: str, config: DataConfig, split: Split, needs_prompt: bool) -> 
         else:
             path = download(source, label) if is_url else Path(source)
             name, rows = Path(label).stem, read_file(path, label, names)
-        for record in names.rename(rows):
-            if not all(map(is_blank, record.fields.values())):
-                records.append(record)
-                check_size(label, rows=len(records))
-    except OSError as error:
-        raise UserError(f"{label}: cannot read it: {error}") from None
-    if not records:
-        raise UserError(f"{label}: there are no rows in it.")
+        records = filled(names.rename(rows), label)
     names.check_present(records, label)
     return name, records
 

@@ -1,6 +1,8 @@
 """A row as it was read, and the limits on what is read."""
 
 import reprlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +31,26 @@ class Record:
             f"the row has no {column!r}; its columns are {show(list(self.fields))}. "
             f"Give it one, or name another column in data.columns.{setting}."
         )
+
+
+@contextmanager
+def reading(label: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"{label}: cannot read it: {error}") from None
+
+
+def filled(rows: Iterable[Record], label: str, what: str = "rows") -> list[Record]:
+    """The rows that hold anything, of which there must be some."""
+    records = []
+    for record in rows:
+        if not all(map(is_blank, record.fields.values())):
+            records.append(record)
+            check_size(label, rows=len(records))
+    if not records:
+        raise UserError(f"{label}: there are no {what} in it.")
+    return records
 
 
 def check_size(label: str, *, size: int = 0, rows: int = 0) -> None:

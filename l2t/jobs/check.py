@@ -11,7 +11,6 @@ from l2t.errors import UserError
 from l2t.learner.models import add_adapter
 from l2t.machine import compute_dtype, pass_budget
 from l2t.methods import build_method
-from l2t.metrics.terminal import inert
 from l2t.recipe.envs import EnvConfig
 from l2t.recipe.load import plugin_files
 from l2t.recipe.methods import TeacherConfig
@@ -24,6 +23,7 @@ from l2t.rollout.questions import Questions
 from l2t.rollout.rollouts import choose_engine, open_judge
 from l2t.rollout.sampler import Completion, Request
 from l2t.skills.setup import Setup
+from l2t.text import inert
 from l2t.types import End, Failure, Reward, Task
 
 MEASURED_PROMPTS = 2000
@@ -74,7 +74,7 @@ def _try_env(factory: EnvFactory, config: EnvConfig, questions: Questions, chat:
     [group] = Rounds(rules, lambda requests: [[turn] for _ in requests]).play(questions.train[:1], [0])
     for episode in group.episodes:
         if isinstance(episode.outcome, Failure):
-            raise UserError(f"the environment fails in a trial episode: {inert(episode.outcome.reason)}")
+            raise UserError(f"the environment fails in a trial episode: {episode.outcome.reason}")
     assert episode.reward
     return [
         f"A trial episode ({group.task.origin}):\n\n{chat.decode(episode.tokens, keep_special=True)}\n",

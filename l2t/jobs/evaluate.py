@@ -19,7 +19,7 @@ from l2t.rollout.questions import Questions
 from l2t.rollout.rollouts import Rollouts, choose_engine, open_judge, start_sampler
 from l2t.runs.checkpoint import Checkpoint
 from l2t.skills.bank import Bank, advice, read_bank
-from l2t.types import Metrics
+from l2t.types import Metrics, episodes_of
 
 
 def evaluate(recipe: Recipe, checkpoint: Checkpoint | None, bank: str | None = None) -> Metrics:
@@ -41,7 +41,7 @@ def evaluate(recipe: Recipe, checkpoint: Checkpoint | None, bank: str | None = N
             sampler.load_weights(merged_weights(model))
             del model
             groups = Rollouts(recipe, chat, sampler, judge).for_validation(tasks)
-    if not any(episode.reward for group in groups for episode in group.episodes):
+    if not any(episode.reward for episode in episodes_of(groups)):
         raise RunError("the environment failed in every episode, so there is nothing to report.")
     note(sample_text(groups[0], chat.render(groups[0].task)))
     return validation_metrics(groups)

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import torch
 
+from l2t import files
 from l2t.chat import Chat
 from l2t.errors import RunError
 from l2t.jobs.trained import base_of, is_adapter, load_trained
 from l2t.learner.models import merged_weights
 from l2t.recipe.schema import Recipe
-from l2t.runs import files
 from l2t.runs.checkpoint import Checkpoint
 
 

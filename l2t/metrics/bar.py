@@ -6,8 +6,8 @@ from rich.console import Console, Group
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
-from l2t.metrics.history import STEP
-from l2t.metrics.terminal import inert
+from l2t.metrics.history import STEP, accuracies
+from l2t.text import inert
 from l2t.types import Metrics
 
 KEYS_THAT_MATTER = {
@@ -45,8 +45,7 @@ class ProgressBar:
     def show(self, record: Metrics) -> None:
         scores = [
             f"{key.removeprefix('val-core/').replace('/acc/', ' acc ')} {value:.3f}"
-            for key, value in record.items()
-            if key.startswith("val-core/") and "/acc/mean@" in key
+            for key, value in accuracies(record).items()
         ]
         if scores:
             print(inert(f"step {record[STEP]:.0f}: {', '.join(scores)}"), flush=True)

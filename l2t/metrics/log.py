@@ -3,14 +3,15 @@
 import sys
 from typing import Any, Self
 
+from l2t import files
 from l2t.metrics.bar import ProgressBar
-from l2t.metrics.history import append_metrics, drop_torn_line
+from l2t.metrics.history import FILE, append_metrics
 from l2t.metrics.summary import finite
 from l2t.metrics.terminal import StepLines, sample_text
 from l2t.metrics.wandb_link import WandbLink, wandb_mode
 from l2t.notes import note
 from l2t.recipe.schema import Recipe
-from l2t.types import Group, Metrics
+from l2t.types import Group, Metrics, episodes_of
 
 SAMPLES_KEY = "validation/samples"
 
@@ -29,7 +30,7 @@ class Logger:
     def __enter__(self) -> Self:
         enabled = wandb_mode(self._recipe) != "disabled"
         self._recipe.output_dir.mkdir(parents=True, exist_ok=True)
-        drop_torn_line(self._recipe.output_dir)
+        files.drop_torn_line(self._recipe.output_dir / FILE)
         if enabled:
             self._wandb = WandbLink(self._recipe, self._run_id)
         return self
@@ -62,7 +63,7 @@ class Logger:
         """Call it before `log` of the same step, with which any text that was asked for goes to W&B."""
         if groups:
             note(sample_text(groups[0], prompts[0]))
-        if count := min(self._recipe.logging.wandb_samples, sum(len(group.episodes) for group in groups)):
+        if count := min(self._recipe.logging.wandb_samples, len(episodes_of(groups))):
             self._tables = {SAMPLES_KEY: _table(groups, prompts, count)}
 
 

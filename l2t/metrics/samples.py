@@ -3,15 +3,13 @@
 import hashlib
 import json
 import math
-import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from l2t.errors import RunError
-from l2t.metrics.history import read_lines
+from l2t import files
 from l2t.types import End, Episode, Failure, Group, Message, Task
 
 TokenGaps = list[tuple[str, float]]
@@ -43,21 +41,12 @@ def write_samples(
     path: Path, groups: list[Group], prompts: list[str], tokens: Mapping[int, TokenGaps] | None = None
 ) -> None:
     """`prompts` holds each group's rendered prompt, and `tokens` is keyed by `id(episode)`. The file appears whole."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("w", encoding="utf-8") as file:
-            file.writelines(json.dumps(line) + "\n" for line in _lines(groups, prompts, tokens or {}))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise RunError(f"cannot write {path}: {error.strerror}") from error
+    files.write_text(path, "".join(json.dumps(line) + "\n" for line in _lines(groups, prompts, tokens or {})))
 
 
 def read_samples(path: Path) -> list[SavedSample]:
     """Without the episodes whose environment failed, which say nothing of the policy."""
-    samples = read_lines(path, lambda line: SavedSample.model_validate(json.loads(line)))
+    samples = files.read_lines(path, lambda line: SavedSample.model_validate(json.loads(line)))
     return [sample for sample in samples if sample.end != End.FAULT]
 
 

@@ -3,12 +3,12 @@
 from statistics import fmean
 
 from l2t.metrics.summary import share, spread
-from l2t.types import Batch, End, Group, Metrics, Sample
+from l2t.types import Batch, End, Group, Metrics, Sample, episodes_of
 
 
 def group_metrics(groups: list[Group], batch: Batch, *, max_prompt_tokens: int, with_teacher: bool) -> Metrics:
     """Lengths cover every episode. Scores and teacher contexts cover the samples: those whose reward did not fail."""
-    episodes = [episode for group in groups for episode in group.episodes]
+    episodes = episodes_of(groups)
     prompts = [episode.prompt_length for episode in episodes]
     return {
         **_critic([sample for samples in batch for sample in samples]),
@@ -71,7 +71,7 @@ def speed_metrics(groups: list[Group], timings: dict[str, float], devices: int) 
     per_group = [sum(len(episode.tokens) for episode in group.episodes) for group in groups]
     per_rank = [sum(per_group[rank::devices]) for rank in range(devices)]
     total = sum(per_group)
-    responses = sum(len(episode.sampled) for group in groups for episode in group.episodes)
+    responses = sum(len(episode.sampled) for episode in episodes_of(groups))
     metrics = {f"timing_s/{phase}": seconds for phase, seconds in timings.items()}
     for phase, tokens in (("gen", responses), ("update_actor", total)):
         if phase in timings and tokens:

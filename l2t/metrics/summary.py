@@ -14,8 +14,9 @@ def spread(prefix: str, values: Sequence[float], weights: Sequence[float] | None
     return {f"{prefix}/mean": fmean(values, weights), f"{prefix}/max": max(values), f"{prefix}/min": min(values)}
 
 
-def share(key: str, flags: Sequence[bool]) -> Metrics:
-    return {key: fmean(flags)} if flags else {}
+def share(key: str, values: Sequence[float]) -> Metrics:
+    """The mean, which of flags is the share that are set, or nothing when there are no values."""
+    return {key: fmean(values)} if values else {}
 
 
 def finite(metrics: Metrics) -> Metrics:

@@ -3,12 +3,8 @@
 import textwrap
 
 from l2t.metrics.history import STEP
+from l2t.text import inert
 from l2t.types import Failure, Group, Metrics
-
-
-def inert(text: str) -> str:
-    """Spells out the characters that a terminal would obey, such as ESC. Newlines and tabs stay."""
-    return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)
 
 
 def step_line(record: Metrics) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from l2t.metrics.episodes import episode_metrics
 from l2t.metrics.summary import finite, spread
 from l2t.metrics.votes import vote_weights
-from l2t.types import End, Group, Metrics, Reward
+from l2t.types import End, Group, Metrics, Reward, episodes_of
 
 
 def validation_metrics(groups: list[Group]) -> Metrics:
@@ -22,7 +22,7 @@ def validation_metrics(groups: list[Group]) -> Metrics:
     metrics: Metrics = {}
     for source, members in sources.items():
         metrics |= _source_metrics(source, members)
-    if episodes := [episode for group in groups for episode in group.episodes]:
+    if episodes := episodes_of(groups):
         metrics |= spread("val-aux/num_turns", [episode.num_turns for episode in episodes])
         metrics["val-aux/reward_failures"] = sum(episode.reward is None for episode in episodes)
     if any(episode.messages or episode.end == End.FAULT for episode in episodes):
@@ -32,7 +32,7 @@ def validation_metrics(groups: list[Group]) -> Metrics:
 
 def _source_metrics(source: str, groups: list[Group]) -> Metrics:
     n = max(len(group.episodes) for group in groups)
-    wrong = _stand_in([episode.reward for group in groups for episode in group.episodes if episode.reward])
+    wrong = _stand_in([episode.reward for episode in episodes_of(groups) if episode.reward])
     per_question: dict[str, list[float]] = defaultdict(list)
     for group in groups:
         # A reward that fails may have been broken by the response. An environment's fault is not the policy's.
@@ -68,7 +68,7 @@ def _question_metrics(rewards: list[Reward], n: int) -> Metrics:
         values = np.array([results[i][variable] for i in present], dtype=float)
         preds = [rewards[i].pred or "" for i in present] if votes else None
         metrics |= {f"{variable}/{name}": value for name, value in _variable_metrics(values, preds, n).items()}
-    correct = sum(reward.acc >= 0.5 for reward in rewards)
+    correct = sum(reward.solved for reward in rewards)
     return metrics | {f"acc/pass@{k}": _pass_at(k, correct, len(rewards)) for k in [1, *_draws(n)]}
 
 

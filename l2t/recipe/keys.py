@@ -30,8 +30,8 @@ UNIONS: dict[str, dict[str, type[Section]]] = {
     for key in ("method", "env")
 }
 """The members of each section that is chosen by its `name`. The first is the default."""
-METHODS = UNIONS["method"]
 FIELDS: dict[Key, FieldInfo] = dict(walk(Recipe))
+FREE_FORM = {key for key, field in FIELDS.items() if field.annotation == dict[str, Any]}
 
 
 def meaning(key: Key) -> str:

@@ -1,6 +1,8 @@
 """Reads a recipe file or an override into a layer: plain values, and the place where each key was written."""
 
+import json
 import re
+from collections.abc import Container
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 import yaml
 
 from l2t.errors import UserError
+from l2t.text import shorten
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 10_000
@@ -51,11 +54,11 @@ def read_file(path: Path) -> Layer:
 
 
 def read_override(override: str) -> Layer:
-    dotted, equals, text = override.partition("=")
-    key = tuple(dotted.split("."))
+    name, equals, text = override.partition("=")
+    key = tuple(name.split("."))
     if not (equals and all(key)) or len(key) > MAX_DEPTH:
-        raise UserError(f"`{shorten(override)}` is not a setting. Write key=value, such as train.lr=1e-6.")
-    layer = Layer(f"override `{shorten(override)}`", Path.cwd())
+        raise UserError(f"`{shorten(override, 80)}` is not a setting. Write key=value, such as train.lr=1e-6.")
+    layer = Layer(f"override `{shorten(override, 80)}`", Path.cwd())
     value = _read(text, layer, key)
     for depth in range(len(key), 0, -1):
         layer.places[key[:depth]] = layer.origin
@@ -64,12 +67,26 @@ def read_override(override: str) -> Layer:
     return layer
 
 
+def as_override(key: str, value: object) -> str:
+    return f"{key}={json.dumps(value, ensure_ascii=False)}"  # YAML does not join JSON's surrogate pairs
+
+
 def write_yaml(value: Any) -> str:
     return yaml.dump(value, Dumper=_Writer, sort_keys=False, allow_unicode=True, width=120)
 
 
-def shorten(text: str) -> str:
-    return text if len(text) <= 80 else text[:77] + "..."
+def dotted(values: dict[str, Any], whole: Container[Key] = (), prefix: Key = ()) -> dict[str, Any]:
+    """Nested values by dotted key. A mapping at a key in `whole` stays one value."""
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        key = (*prefix, name)
+        flat |= dotted(value, whole, key) if isinstance(value, dict) and key not in whole else {".".join(key): value}
+    return flat
+
+
+def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """The keys whose values differ. A missing key counts as null."""
+    return [key for key in old | new if old.get(key) != new.get(key)]
 
 
 def _read(text: str, layer: Layer, key: Key) -> Any:

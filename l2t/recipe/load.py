@@ -7,9 +7,8 @@ from typing import Any
 
 from l2t.errors import UserError
 from l2t.notes import note
-from l2t.recipe.base import Section
-from l2t.recipe.keys import FIELDS, UNIONS, default_name
-from l2t.recipe.layers import Key, Layer, read_file, read_override, write_yaml
+from l2t.recipe.keys import FREE_FORM, UNIONS, default_name
+from l2t.recipe.layers import Key, Layer, dotted, read_file, read_override, write_yaml
 from l2t.recipe.mistakes import validate
 from l2t.recipe.paths import PLUGIN_KEYS, anchor_paths, find_recipe, recipe_name
 from l2t.recipe.schema import Recipe
@@ -47,15 +46,9 @@ def dump_recipe(recipe: Recipe) -> str:
     return write_yaml(recipe.model_dump(mode="json"))
 
 
-def flatten(recipe: Section) -> dict[str, Any]:
+def flatten(recipe: Recipe) -> dict[str, Any]:
     """JSON values by dotted key. A free-form mapping, such as `model.chat_template_options`, is one value."""
-    flat: dict[str, Any] = {}
-    for name, value in recipe.model_dump(mode="json").items():
-        if isinstance(section := getattr(recipe, name), Section):
-            flat |= {f"{name}.{key}": inner for key, inner in flatten(section).items()}
-        else:
-            flat[name] = value
-    return flat
+    return dotted(recipe.model_dump(mode="json"), FREE_FORM)
 
 
 def plugin_files(recipe: Recipe) -> list[str]:
@@ -120,6 +113,6 @@ def _merged(old: Any, new: Any, key: Key) -> Any:
     """Mappings merge key by key, and anything else is replaced. `{}` empties a free-form mapping."""
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return new
-    if not new and key in FIELDS and FIELDS[key].annotation == dict[str, Any]:
+    if not new and key in FREE_FORM:
         return new
     return old | {name: _merged(old.get(name), value, (*key, name)) for name, value in new.items()}

@@ -10,8 +10,9 @@ from pydantic_core import ErrorDetails
 
 from l2t.errors import UserError
 from l2t.recipe.keys import FIELDS, UNIONS, meaning, members_with, sections_in
-from l2t.recipe.layers import Key, Layer, shorten
+from l2t.recipe.layers import Key, Layer
 from l2t.recipe.schema import Recipe
+from l2t.text import shorten
 
 _MAX_SHOWN = 10
 _WHOLE_DISTRIBUTION = (
@@ -124,7 +125,7 @@ def _explain(key: Key, error: ErrorDetails, settings: Layer) -> str:
 
 
 def _unknown(key: Key, value: Any, settings: Layer) -> str:
-    dotted = shorten(".".join(key))
+    dotted = shorten(".".join(key), 80)
     if key in _ADVICE:
         return f"`{dotted}` is not a setting. {_ADVICE[key]}"
     if owners := members_with(key):
@@ -151,4 +152,4 @@ def _nearest(key: Key) -> str:
 
 
 def _show(value: Any) -> str:
-    return shorten(json.dumps(value, ensure_ascii=False))
+    return shorten(json.dumps(value, ensure_ascii=False), 80)

@@ -8,7 +8,7 @@ from l2t.errors import UserError
 from l2t.rewards import code, math, mcq, tooluse
 from l2t.rewards.code.sandbox import START_S, require_sandbox
 from l2t.rewards.code.suite import read_suite
-from l2t.rewards.text import shorten
+from l2t.text import shorten
 from l2t.types import Reward, Row, Task
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from l2t.errors import UserError
 from l2t.plugins import load_plugin
-from l2t.rewards.text import encodable
+from l2t.text import encodable
 from l2t.types import Failure, Reward, Row
 
 Function = Callable[[str, Row], Any]

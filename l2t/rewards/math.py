@@ -4,7 +4,8 @@ import logging
 import re
 from typing import Any
 
-from l2t.rewards.text import graded, shorten, unreadable
+from l2t.rewards.text import graded, unreadable
+from l2t.text import shorten
 from l2t.types import Reward
 
 # `####` also starts a Markdown heading, so it marks an answer only before a bare number or on the last line.

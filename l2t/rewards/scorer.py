@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Self
 
+from l2t.processes import core_share
 from l2t.rewards import builtin, custom
 from l2t.rewards.pool import Job, Pool
 from l2t.rewards.worker import Settings
@@ -47,5 +48,4 @@ class Scorer:
 
 
 def default_workers() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(MAX_DEFAULT_WORKERS, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
+    return min(MAX_DEFAULT_WORKERS, core_share(int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))

@@ -5,7 +5,8 @@ import re
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
-from l2t.rewards.text import graded, shorten, unreadable
+from l2t.rewards.text import graded, unreadable
+from l2t.text import shorten
 from l2t.types import Reward
 
 _MARKER = re.compile(r"(?P<line_start>^[ \t]*)?\bAction:(?P<name>.*)|\bAction Input:", re.MULTILINE)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from l2t.envs import Action, Tool
-from l2t.rewards.text import encodable
+from l2t.text import encodable
 
 Call = tuple[Any, Any]
 """A tool's name and its arguments as the policy wrote them, before any check."""

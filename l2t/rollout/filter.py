@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from l2t.errors import RunError
-from l2t.metrics.terminal import inert
 from l2t.recipe.schema import Recipe
 from l2t.types import Batch, Failure, Group, Sample, Selection, Verdict
 
@@ -28,7 +27,7 @@ def select_groups(launch: Launch, has_gradient: Callable[[Sample], bool], recipe
         elif undecided:
             group, samples = chosen.launched[-undecided], chosen.samples[-undecided]
             if not _is_useful(group, samples, has_gradient, recipe, needed=undecided <= missing):
-                chosen.verdicts.append(Verdict.UNSCORED if len(samples) < len(group.episodes) else Verdict.NO_LOSS)
+                chosen.verdicts.append(Verdict.NO_LOSS if group.scored else Verdict.UNSCORED)
             else:
                 chosen.verdicts.append(Verdict.KEPT if missing else Verdict.SPARE)
                 missing = max(missing - 1, 0)
@@ -44,7 +43,7 @@ def _is_useful(
         return bool(samples) or recipe.env is None
     if recipe.filter.rule == "published":
         scores = [episode.reward.score for episode in group.episodes if episode.reward]
-        return len(scores) == len(group.episodes) and (needed or max(scores) - min(scores) > PUBLISHED_TIE)
+        return group.scored and (needed or max(scores) - min(scores) > PUBLISHED_TIE)
     return any(recipe.method.kl_coef or has_gradient(sample) for sample in samples)
 
 
@@ -57,4 +56,4 @@ def _launch_until_scored(launch: Launch, count: int, chosen: Selection) -> None:
             return
     failure = groups[0].episodes[0].outcome
     assert isinstance(failure, Failure)
-    raise RunError(f"every episode failed, {MAX_FAILED_LAUNCHES} launches in a row. One:\n{inert(failure.reason)}")
+    raise RunError(f"every episode failed, {MAX_FAILED_LAUNCHES} launches in a row. One:\n{failure.reason}")

@@ -3,28 +3,26 @@
 import json
 import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from statistics import fmean
 
-import filelock
-
+from l2t import files
 from l2t.errors import UserError
 from l2t.metrics.history import FILE as METRICS
-from l2t.metrics.history import STEP, read_metrics
+from l2t.metrics.history import STEP, accuracies, read_metrics
 from l2t.notes import note
 from l2t.recipe.load import dump_recipe
 from l2t.recipe.schema import Recipe
-from l2t.runs import files
 from l2t.runs.checkpoint import RECIPE, STATE, Checkpoint, State, Stored, read_stored
 from l2t.skills.records import BANKS, REPLIES, ROUNDS
 from l2t.types import Metrics
 
 LATEST = "latest_checkpointed_iteration.txt"
 INFO = "run.json"
+STEP_FILES = {"validation": ".jsonl", "samples": ".jsonl", BANKS: ".yaml", ROUNDS: ".json", REPLIES: ".jsonl"}
 
 
 class RunInfo(Stored):
@@ -46,20 +44,8 @@ class RunFolder:
         """A folder with only a recipe.yaml may be a user's project, whose recipe a resume would overwrite."""
         return (self.path / RECIPE).is_file() and ((self.path / INFO).exists() or self.has_progress())
 
-    @contextmanager
-    def lock(self) -> Iterator[None]:
-        """The system frees the lock when its holder dies, so none is ever stale."""
-        lock = filelock.FileLock(self.path / ".lock", blocking=False)
-        try:
-            lock.acquire()
-        except filelock.Timeout:
-            raise UserError(f"{self.path} is being written by another l2t process.") from None
-        except OSError as error:
-            raise UserError(f"output_dir: cannot write to {self.path}: {error.strerror}.") from error
-        try:
-            yield
-        finally:
-            lock.release()
+    def lock(self) -> AbstractContextManager[None]:
+        return files.locked(self.path / ".lock", f"{self.path} is being written by another l2t process.")
 
     def info(self) -> RunInfo:
         if (self.path / INFO).exists():
@@ -120,9 +106,10 @@ class RunFolder:
     def prune(self, keep: int, record: Metrics) -> None:
         """`record` is the newest step's, which may not be logged yet."""
         saved = [each for each in self.checkpoints() if not each.flaw()]  # a damaged one takes no whole one's place
-        scores = {int(each[STEP]): _accuracy(each) for each in [*read_metrics(self.path), record]}
-        validated = [each for each in saved if scores.get(each.step) is not None]
-        best = max(reversed(validated), key=lambda each: scores[each.step] or 0.0, default=None)
+        records = [*read_metrics(self.path), record]
+        scores = {int(each[STEP]): fmean(found.values()) for each in records if (found := accuracies(each))}
+        validated = [each for each in saved if each.step in scores]
+        best = max(reversed(validated), key=lambda each: scores[each.step], default=None)
         for each in saved[:-keep]:
             if each != best:
                 shutil.rmtree(each.path.rename(files.partial(each.path)))
@@ -141,11 +128,9 @@ class RunFolder:
         # Step 0 has no checkpoint to vouch for its settings, so a run that starts again validates again.
         kept = [record for record in records if step and record[STEP] <= step]
         later = [saved.path for saved in self.checkpoints() if saved.step > step]
-        for name in ("validation", "samples", BANKS, ROUNDS, REPLIES):
+        for name, suffix in STEP_FILES.items():
             last = step if step or name == REPLIES else -1  # a saved reply names its own question and model
-            for path in (self.path / name).glob("step_*"):
-                if (number := path.stem.removeprefix("step_")).isdecimal() and int(number) > last:
-                    later.append(path)
+            later += [path for number, path in files.by_step(self.path / name, suffix).items() if number > last]
         if step:
             files.write_text(self.path / LATEST, str(step))
         if not later and kept == records:
@@ -160,9 +145,3 @@ class RunFolder:
             path.rename(aside / path.relative_to(self.path))
         files.write_text(self.path / METRICS, "".join(json.dumps(record) + "\n" for record in kept))
         note(f"What the run had written after step {step} is now in {aside}.")
-
-
-def _accuracy(record: Metrics) -> float | None:
-    """The mean over the validation sources."""
-    values = [value for key, value in record.items() if key.startswith("val-core/") and "/acc/mean@" in key]
-    return fmean(values) if values else None

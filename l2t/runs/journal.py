@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
+from l2t import files
 from l2t.chat import Chat
-from l2t.errors import RunError
 from l2t.metrics.log import Logger
 from l2t.metrics.samples import TokenGaps, write_samples
 from l2t.notes import note
 from l2t.recipe.schema import Recipe
-from l2t.runs import files
 from l2t.skills.bank import bank_text
 from l2t.skills.records import BANKS, ROUNDS, Round
 from l2t.types import Group, Metrics, Sample, Trace
@@ -43,12 +42,8 @@ class Journal:
     def round(self, done: Round) -> None:
         if self.logger:
             folder, name = self.recipe.output_dir, f"step_{done.step}"
-            try:
-                (folder / ROUNDS).mkdir(parents=True, exist_ok=True)
-                files.write_text(folder / ROUNDS / f"{name}.json", done.model_dump_json(indent=1))
-                files.write_text(folder / BANKS / f"{name}.yaml", bank_text(done.bank))
-            except OSError as error:
-                raise RunError(f"cannot write to {folder / BANKS}: {error.strerror}") from error
+            files.write_text(folder / ROUNDS / f"{name}.json", done.model_dump_json(indent=1))
+            files.write_text(folder / BANKS / f"{name}.yaml", bank_text(done.bank))
             refusal = f" The old bank stays: {done.gate.refusal}." if done.gate and done.gate.refusal else ""
             note(f"Skills in the bank after step {done.step}: {len(done.bank)}, in {BANKS}/{name}.yaml.{refusal}")
 

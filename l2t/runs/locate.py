@@ -1,6 +1,5 @@
 """From a command's arguments to a run, a checkpoint and the recipe to go on with. Imports no torch."""
 
-import json
 import os
 import shlex
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from pathlib import Path
 from l2t.errors import UserError
 from l2t.metrics.history import FILE as METRICS
 from l2t.notes import note
+from l2t.recipe.layers import as_override, differences
 from l2t.recipe.load import flatten, load_recipe
 from l2t.recipe.paths import find_recipe
 from l2t.recipe.schema import Recipe
@@ -39,8 +39,7 @@ class Start:
     def changes(self, checkpoint: Checkpoint | None) -> list[str]:
         """Against the checkpoint's own recipe, so that an edit of the run's recipe.yaml shows too."""
         old, new = flatten(load_recipe((checkpoint or self.folder).path / RECIPE)), flatten(self.recipe)
-        changed = [key for key in old | new if old.get(key) != new.get(key) and key != "output_dir"]
-        return [f"{key}: {old.get(key)} → {new.get(key)}" for key in changed]
+        return [f"{key}: {old.get(key)} → {new.get(key)}" for key in differences(old, new) if key != "output_dir"]
 
 
 def new_run(recipe: str, overrides: list[str]) -> Start:
@@ -68,7 +67,8 @@ def resumed_run(run: str | None, overrides: list[str]) -> Start:
         raise UserError(f"{folder.path} holds no run. Name a run's folder, or start one with `l2t train`.")
     kept = folder.info().overridden
     earlier = _earlier_overrides(folder, kept, file, overrides) if file else []
-    recipe = load_recipe(file or folder.path / RECIPE, [*earlier, *overrides, _setting("output_dir", str(folder.path))])
+    here = as_override("output_dir", str(folder.path))
+    recipe = load_recipe(file or folder.path / RECIPE, [*earlier, *overrides, here])
     return Start(recipe, sorted({*kept, *_keys(overrides)}), True, checkpoint)
 
 
@@ -78,11 +78,11 @@ def trained_model(path: str, recipe_file: str | None, overrides: list[str]) -> t
     if not checkpoint:
         if not recipe_file:
             raise UserError(f"{path} is neither a run nor a global_step_N folder. For any other model, add --recipe.")
-        return load_recipe(recipe_file, [*overrides, _setting("model.path", path)]), None
+        return load_recipe(recipe_file, [*overrides, as_override("model.path", path)]), None
     if not recipe_file:
         return saved_recipe(checkpoint, overrides), checkpoint
     trained_from = load_recipe(checkpoint.path / RECIPE).model.path
-    return load_recipe(recipe_file, [_setting("model.path", trained_from), *overrides]), checkpoint
+    return load_recipe(recipe_file, [as_override("model.path", trained_from), *overrides]), checkpoint
 
 
 def saved_recipe(checkpoint: Checkpoint, overrides: list[str]) -> Recipe:
@@ -123,7 +123,7 @@ def _earlier_overrides(folder: RunFolder, keys: list[str], file: Path, overrides
     pinned = [key for key in old if _under(key, keys)]
     if "method.name" in _keys(overrides) and load_recipe(file, overrides).method.name != old["method.name"]:
         pinned = [key for key in pinned if not _under(key, ["method"])]
-    return [_setting(key, old[key]) for key in pinned]
+    return [as_override(key, old[key]) for key in pinned]
 
 
 def _newest_run() -> Path:
@@ -131,10 +131,6 @@ def _newest_run() -> Path:
     if not written:
         raise UserError(f"there is no run in {RUNS}/. Name one, or start one with `l2t train`.")
     return max(written, key=lambda file: file.stat().st_mtime).parent
-
-
-def _setting(key: str, value: object) -> str:
-    return f"{key}={json.dumps(value, ensure_ascii=False)}"  # YAML does not join JSON's surrogate pairs
 
 
 def _keys(overrides: list[str]) -> list[str]:

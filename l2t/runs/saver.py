@@ -3,14 +3,13 @@
 import shutil
 from dataclasses import dataclass
 
-from l2t import ranks
+from l2t import files, ranks
 from l2t.chat import Chat
 from l2t.errors import RunError, UserError
 from l2t.learner.learner import Learner
 from l2t.metrics.summary import finite
 from l2t.notes import note
 from l2t.recipe.schema import Recipe
-from l2t.runs import files
 from l2t.runs.checkpoint import STATE, Checkpoint, State
 from l2t.runs.folder import RunFolder
 from l2t.skills.curriculum import Curriculum

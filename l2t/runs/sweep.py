@@ -16,7 +16,7 @@ from typing import Any
 from l2t.errors import UserError
 from l2t.metrics.history import STEP, read_metrics
 from l2t.notes import note
-from l2t.recipe.layers import read_override
+from l2t.recipe.layers import differences, read_override
 from l2t.recipe.load import flatten, load_recipe, plugin_files
 from l2t.recipe.schema import Recipe
 from l2t.runs.checkpoint import RECIPE
@@ -51,7 +51,7 @@ class Run:
     def changes(self) -> dict[str, Any]:
         """The settings that the saved recipe lacks or holds with other values."""
         new, old = _settings(self.recipe), _settings(self.saved or self.recipe)
-        return {key: new.get(key) for key in old | new if new.get(key) != old.get(key)}
+        return {key: new.get(key) for key in differences(old, new)}
 
     def step(self) -> int:
         records = read_metrics(self.folder)

@@ -1,6 +1,5 @@
 """Trains a sweep's runs in child processes, as many at a time as there are devices for."""
 
-import json
 import os
 import shlex
 import signal
@@ -9,17 +8,18 @@ import sys
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import filelock
-
+from l2t import files
 from l2t.errors import RunError, UserError
-from l2t.metrics.terminal import inert
 from l2t.processes import L2T, Child, thread_share
+from l2t.recipe.layers import as_override
 from l2t.recipe.load import dump_recipe
 from l2t.runs.sweep import Run
+from l2t.signals import SIGNALS
+from l2t.text import inert
 
 Slot = dict[str, str]
 """The environment variables that give a run its share of the machine."""
@@ -57,17 +57,9 @@ def plan_slots(gpus: Sequence[str], devices: int, jobs: int | None, runs: int) -
     return slots
 
 
-@contextmanager
-def sweep_lock(root: Path) -> Iterator[None]:
-    with ExitStack() as stack:
-        try:
-            (root / "logs").mkdir(parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(root / "logs" / "sweep.lock", timeout=0))
-        except filelock.Timeout:
-            raise UserError(f"another sweep is running in {root}. Wait for it, or set another output_dir.") from None
-        except OSError as error:
-            raise UserError(f"cannot write to {root}: {error.strerror}. Set another output_dir.") from error
-        yield
+def sweep_lock(root: Path) -> AbstractContextManager[None]:
+    taken = f"another sweep is running in {root}. Wait for it, or set another output_dir."
+    return files.locked(root / "logs" / "sweep.lock", taken)
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,7 +108,7 @@ def _forwarded_signals(active: dict[Child, tuple[Run, Slot]]) -> Iterator[list[i
                 child.process.terminate()
         signals.append(number)
 
-    before = {number: signal.signal(number, forward) for number in (signal.SIGINT, signal.SIGTERM)}
+    before = {number: signal.signal(number, forward) for number in SIGNALS}
     try:
         yield signals
     finally:
@@ -133,7 +125,7 @@ def _log(run: Run) -> Path:
 def _start(run: Run, slot: Slot, devices: int) -> Child:
     try:
         if run.saved:
-            changes = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in run.changes.items()]
+            changes = [as_override(key, value) for key, value in run.changes.items()]
             arguments = ["resume", str(run.folder.absolute()), *changes]
         else:  # from a copy, so that editing the recipe does not change a sweep under way
             file = _log(run).with_suffix(".yaml")

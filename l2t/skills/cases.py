@@ -80,7 +80,7 @@ class Desk:
                 for turn in range(turns + 1):
                     for place, result in news.items():
                         part[place].trial.append(_told(result))
-                        part[place].solved = isinstance(result, Reward) and result.acc >= 0.5
+                        part[place].solved = isinstance(result, Reward) and result.solved
                     live = [place for place, result in news.items() if isinstance(result, str) and turn < turns]
                     if not live:
                         break
@@ -141,4 +141,4 @@ class Desk:
 def _told(result: str | Reward) -> str:
     if isinstance(result, str):
         return f"Page: {result}"
-    return "You succeeded." if result.acc >= 0.5 else "You failed."
+    return "You succeeded." if result.solved else "You failed."

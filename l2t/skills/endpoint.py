@@ -10,8 +10,8 @@ from multiprocessing.pool import ThreadPool
 import urllib3
 
 from l2t.errors import Stopped, UserError
-from l2t.metrics.terminal import inert
 from l2t.recipe.skills import KEY_VARIABLE, AnalystConfig
+from l2t.text import inert
 
 AT_ONCE = 4
 MAX_REPLY_BYTES = 2_000_000

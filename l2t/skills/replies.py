@@ -1,6 +1,5 @@
 """Asks the analyst, and saves each reply as it comes, so that a resume does not ask again."""
 
-import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,15 +8,14 @@ from typing import TypeVar, cast
 
 from pydantic import BaseModel
 
-from l2t import ranks
+from l2t import files, ranks
 from l2t.errors import RunError, Stopped, UserError
-from l2t.metrics.history import read_lines
 from l2t.notes import note
-from l2t.rewards.text import encodable
 from l2t.rollout.rollouts import Rollouts
 from l2t.rollout.sampler import Request
 from l2t.seeds import derive_seed
 from l2t.skills.endpoint import Endpoint, EndpointError
+from l2t.text import encodable
 from l2t.types import Task
 
 MAX_FAILURES_IN_A_ROW = 8  # then the endpoint is left alone for the rest of the round
@@ -31,7 +29,7 @@ def on_first_rank(work: Callable[[], T]) -> T:
     if ranks.rank() == 0:
         try:
             outcome = work()
-        except (Stopped, UserError, RunError) as error:
+        except (Stopped, UserError, RunError, OSError) as error:
             outcome = error
     if isinstance(outcome := ranks.gather(outcome)[0], Exception):
         raise outcome
@@ -70,19 +68,14 @@ class Replies:
 
     def _missing(self, keys: dict[str, int]) -> list[str]:
         if not self.saved and self.path.exists():
-            os.truncate(self.path, self.path.read_bytes().rfind(b"\n") + 1)  # a kill may have torn the last line
-            self.saved = {line.key: line.reply for line in read_lines(self.path, _Line.model_validate_json)}
+            files.drop_torn_line(self.path)
+            self.saved = {line.key: line.reply for line in files.read_lines(self.path, _Line.model_validate_json)}
         return [prompt for prompt, key in keys.items() if key not in self.saved]
 
     def _save(self, replies: Iterable[tuple[str, str]], keys: dict[str, int]) -> None:
         for prompt, reply in replies:
             line = _Line(key=keys[prompt], reply=encodable(reply))
-            try:
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-                with self.path.open("a", encoding="utf-8") as file:
-                    file.write(line.model_dump_json() + "\n")
-            except OSError as error:
-                raise RunError(f"cannot write {self.path}: {error.strerror}") from error
+            files.append_line(self.path, line.model_dump_json())
             self.saved[line.key] = line.reply
 
     def _from_endpoint(self, prompts: list[str]) -> Iterable[tuple[str, str]]:

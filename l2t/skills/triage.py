@@ -11,18 +11,18 @@ from l2t.types import Group, Metrics
 
 def noted(backlog: Backlog, groups: list[Group]) -> Backlog:
     """With a step's groups, dropped ones too. A partial reward is no success."""
-    whole = [group for group in groups if _is_scored(group)]
+    whole = [group for group in groups if group.scored]
     return Backlog(
         groups=backlog.groups + len(groups),
         unscored=backlog.unscored + len(groups) - len(whole),
-        all_wrong=backlog.all_wrong + [group.task.index for group in whole if not _is_solved(group)],
+        all_wrong=backlog.all_wrong + [group.task.index for group in whole if not group.solved],
     )
 
 
 def triage(backlog: Backlog, retried: list[Group]) -> tuple[list[int], Metrics]:
     """`retried` holds the retries of each all-wrong group. Gives the places of those that failed again."""
-    rescued = sum(map(_is_solved, retried))
-    pending = [place for place, group in enumerate(retried) if _is_scored(group) and not _is_solved(group)]
+    rescued = sum(group.solved for group in retried)
+    pending = [place for place, group in enumerate(retried) if group.scored and not group.solved]
     counts = {
         "full_skill_retry_rate": len(retried),
         "internalization_deficit_rate": rescued,
@@ -69,14 +69,6 @@ def round_metrics(done: Round, old: Bank) -> Metrics:
         if gain := done.gate.confirmation:
             metrics |= {f"skills/confirmation/{name}": getattr(gain, name) for name in ("value", "low", "high")}
     return metrics
-
-
-def _is_scored(group: Group) -> bool:
-    return all(episode.reward for episode in group.episodes)
-
-
-def _is_solved(group: Group) -> bool:
-    return any(episode.solved for episode in group.episodes)
 
 
 def _published(metrics: Metrics) -> Metrics:

@@ -9,10 +9,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from l2t.data.columns import ColumnNames
+from l2t.data.columns import ColumnNames, fold_name
 from l2t.data.files import read_file
-from l2t.data.records import Record, check_size, is_blank, show
-from l2t.errors import UserError
+from l2t.data.records import Record, filled, is_blank, reading, show
 from l2t.recipe.schema import Columns
 
 Choices = dict[str, str]
@@ -50,7 +49,7 @@ class ShopRow(BaseModel):
     @classmethod
     def read(cls, record: Record) -> Self:
         """Other columns are ignored, unless one looks like a slip that would silently drop a requirement."""
-        columns = {cls._column(name): value for name, value in record.fields.items()}
+        columns = {fold_name(name): value for name, value in record.fields.items()}
         for name in columns:
             if (meant := _resembled(name, tuple(cls.model_fields))) and meant not in columns:
                 raise record.error(f"the shop has no column {show(name)}. Did you mean {meant!r}?")
@@ -62,10 +61,6 @@ class ShopRow(BaseModel):
             if problem["type"] == "missing":
                 raise record.error(f"the row has no {where}. The shop reads: {', '.join(cls.model_fields)}.") from None
             raise record.error(f"{where} cannot be {show(problem['input'])}: {problem['msg']}.") from None
-
-    @staticmethod
-    def _column(name: str) -> str:
-        return "_".join(name.casefold().replace("-", " ").split())
 
 
 @functools.cache
@@ -104,15 +99,10 @@ class Errand(ShopRow):
 def read_catalogue(file: str) -> dict[str, Product]:
     """The products by id."""
     products: dict[str, Product] = {}
-    try:
-        for record in read_file(Path(file), file, ColumnNames(Columns(prompt="title"))):
-            if not all(map(is_blank, record.fields.values())):
-                product = Product.read(record)
-                if products.setdefault(product.id, product) is not product:
-                    raise record.error(f"an earlier product has the id {show(product.id)} too. Change one.")
-                check_size(file, rows=len(products))
-    except OSError as error:
-        raise UserError(f"{file}: cannot read it: {error}") from None
-    if not products:
-        raise UserError(f"{file}: there are no products in it.")
+    with reading(file):
+        records = filled(read_file(Path(file), file, ColumnNames(Columns(prompt="title"))), file, "products")
+    for record in records:
+        product = Product.read(record)
+        if products.setdefault(product.id, product) is not product:
+            raise record.error(f"an earlier product has the id {show(product.id)} too. Change one.")
     return products

@@ -11,7 +11,8 @@ from typing import Any
 
 from l2t.rewards.code.sandbox import Run, Sandbox
 from l2t.rewards.code.suite import Case, Suite
-from l2t.rewards.text import graded, shorten, unreadable
+from l2t.rewards.text import graded, unreadable
+from l2t.text import shorten
 from l2t.types import Reward
 
 _BLOCK = re.compile(r"```([\w+]*)[ \t\r]*\n(.*?)```", re.DOTALL)
