@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from l2t.errors import RunError, Stopped, UserError
 from l2t.rollout.sampler import EngineSettings, Request
@@ -81,12 +81,12 @@ def distributions(model, request, completion):
     return (logits / (request.temperature or 1.0)).log_softmax(-1)
 
 
-def assert_follows(model, requests, results):
+def assert_follows(model, requests, results, tolerance=2e-3):
     assert [len(group) for group in results] == [request.samples for request in requests]
     for request, group in zip(requests, results, strict=True):
         for completion in group:
             expected = distributions(model, request, completion)[range(len(completion.tokens)), completion.tokens]
-            assert completion.logprobs == pytest.approx(expected.tolist(), abs=2e-3)
+            assert completion.logprobs == pytest.approx(expected.tolist(), abs=tolerance)
 
 
 def tokens(group):
@@ -238,12 +238,53 @@ def test_vllm_names_the_setting_that_it_cannot_serve(model, tmp_path, change, se
         VllmSampler(replace(describe(tmp_path, model), **change))
 
 
+@needs_vllm
+def test_vllm_keeps_its_cache_only_for_a_call_that_continues_under_the_same_weights(tmp_path, monkeypatch):
+    models, request = [tiny_model(seed=seed) for seed in range(2)], Request(PROMPT, 1, seed=0, max_new_tokens=2)
+    with closing(VllmSampler(describe(tmp_path, models[0]))) as sampler:
+        step, outputs = sampler.engine.step, []
+        monkeypatch.setattr(sampler.engine, "step", lambda: outputs.extend(new := step()) or new)
+        for model in models:
+            sampler.load_weights(stream(model))
+            for continues in (True, True, False):
+                assert_follows(model, [request], sampler.sample([request], continues=continues))
+    assert [output.num_cached_tokens > 0 for output in outputs] == [False, True, False] * 2
+
+
+@needs_vllm
+@pytest.mark.skipif(find_spec("torchvision") is None, reason="vLLM's Qwen3.5 imports torchvision")
+def test_vllm_samples_from_the_text_part_of_a_model_that_also_reads_images(tmp_path):
+    text = {
+        "vocab_size": 259,
+        "hidden_size": 128,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "layer_types": ["linear_attention", "full_attention"],
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 64,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+        "initializer_range": 0.05,
+        "eos_token_id": [2, 0],
+    }
+    config = AutoConfig.for_model("qwen3_5", text_config=text, architectures=["Qwen3_5ForConditionalGeneration"])
+    config.save_pretrained(tmp_path)
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    engine_settings = EngineSettings(str(tmp_path), False, torch.bfloat16, DEVICE, STOP_TOKENS, MAX_LENGTH)
+    with closing(VllmSampler(engine_settings)) as sampler:
+        sampler.load_weights(stream(model))
+        assert_follows(model, REQUESTS, sampler.sample(REQUESTS), tolerance=0.05)
+
+
 def process_state():
     return {
         "environment": dict(os.environ),
         "threads": (torch.get_num_threads(), torch.set_num_threads, psutil.Process().cpu_affinity()),
         "generators": (random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()),
         "group": dist.group.WORLD,
+        "compiler": torch.compiler.config.recompile_limit,
     }
 
 
@@ -265,6 +306,7 @@ def sample_on_rank(rank, engine_settings):
                 with pytest.raises(Stopped):  # on both, though only the rank with no requests is asked to
                     sampler.sample(requests, bool if requests else stop_at_call(3))
                 assert sampler.sample(requests) == results
+                assert sampler.sample(requests, continues=bool(rank)) == results  # one rank's fresh start is both's
             assert process_state() == before
         assert process_state() == before
     dist.barrier()

@@ -1,4 +1,7 @@
-"""From a model's tensors as Transformers holds them to the names and shapes of its checkpoints, which vLLM reads."""
+"""From a model's tensors as Transformers holds them to the names and shapes of its checkpoints, which vLLM reads.
+
+Transformers has no public way to do this without writing files, so this module alone uses two of its private functions.
+"""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -20,6 +23,9 @@ class CheckpointLayout:
         with torch.device("meta"), set_zero3_state():  # holds no memory, and ZeRO-3 must not try to shard it
             self.skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
         self.names = self.skeleton.state_dict().keys() - self.skeleton.all_tied_weights_keys.keys()
+        # Of a model such as Qwen3.5, Transformers builds the text part alone, under other names. So must the reader.
+        is_part = type(self.skeleton.config) is not type(config)
+        self.config_overrides = {"architectures": [type(self.skeleton).__name__]} if is_part else {}
 
     @contextmanager
     def converted(self, weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[Iterator[tuple[str, torch.Tensor]]]:

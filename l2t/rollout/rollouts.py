@@ -42,8 +42,6 @@ def choose_engine(config: RolloutConfig) -> str:
 
 def start_sampler(recipe: Recipe, chat: Chat) -> Sampler:
     rollout = recipe.rollout
-    if ranks.size() % rollout.tensor_parallel:
-        raise UserError(f"rollout.tensor_parallel must divide the number of ranks, {ranks.size()}. Set --devices.")
     longest = recipe.env.max_tokens if recipe.env else recipe.data.max_prompt_tokens + rollout.max_new_tokens
     settings = EngineSettings(
         model_path=recipe.model.path,

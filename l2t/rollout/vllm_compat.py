@@ -35,8 +35,9 @@ def contained_start(device: torch.device) -> Iterator[None]:
     """Import and start vLLM quietly, then undo what that did to the process.
 
     It sets variables such as LD_PRELOAD and LOCAL_WORLD_SIZE, which children would inherit; seeds every global
-    generator; changes the thread count, the matmul precision and the CUDA stream; and on a CPU replaces
-    `torch.set_num_threads` with a function that does nothing. It caches its own variables, so those can go too.
+    generator; changes the thread count, the matmul precision and the CUDA stream; lowers the compiler's limit on
+    recompiling, past which the trainer's FlexAttention raises; and on a CPU replaces `torch.set_num_threads` with a
+    function that does nothing. It caches its own variables, so those can go too.
     """
     with ExitStack() as undo:
         undo.enter_context(patch.dict(os.environ, ENVIRONMENT))
@@ -46,6 +47,7 @@ def contained_start(device: torch.device) -> Iterator[None]:
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         undo.callback(setattr, torch, "set_num_threads", torch.set_num_threads)
         undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        undo.callback(setattr, torch.compiler.config, "recompile_limit", torch.compiler.config.recompile_limit)
         if "VLLM_LOGGING_LEVEL" not in os.environ:  # whoever sets it wants to see vLLM's output
             undo.enter_context(_silence())
         if llvm := sys.modules.get("llvmlite.binding.ffi"):

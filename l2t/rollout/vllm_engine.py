@@ -10,10 +10,13 @@ import torch
 import torch.distributed as dist
 
 from l2t.errors import Stopped, UserError
+from l2t.machine import memory_advice
 from l2t.rollout import vllm_compat
 from l2t.rollout.checkpoint_layout import CheckpointLayout
 from l2t.rollout.sampler import Completion, EngineSettings, Request
 from l2t.types import End
+
+WAKING_ADVICE = "Lower rollout.gpu_memory_fraction, or set train.offload_optimizer=true."
 
 
 class VllmSampler:
@@ -30,27 +33,34 @@ class VllmSampler:
         self.settings = settings
         self.accelerator = torch.get_device_module(settings.device)
         with vllm_compat.contained_start(settings.device):
-            self.engine = _start_engine(settings)
-            self.stream = self.accelerator.current_stream()  # vLLM makes its own, and expects to be called on it
+            # First, because vLLM registers its own config classes with Transformers as it starts.
             self.layout = CheckpointLayout(settings.model_path, settings.trust_remote_code)
+            self.engine = _start_engine(settings, self.layout.config_overrides)
+            self.stream = self.accelerator.current_stream()  # vLLM makes its own, and expects to be called on it
         self.peers = vllm_compat.tensor_parallel_group()
         self.sleep()
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         # vLLM holds the parts of a fused layer until it has them all, and ours last only until the next is asked for.
         copies = ((name, tensor.detach().to(self.settings.device, copy=True)) for name, tensor in weights)
-        with self._turn():
-            self.engine.wake_up(["weights"])  # the cache's memory stays free for gathering the weights
-        with vllm_compat.repacking(self.engine), self.layout.converted(copies) as converted:
-            self.engine.collective_rpc("reload_weights", kwargs={"weights_iterator": converted})
-        with self._turn():
-            self.engine.wake_up()
+        with memory_advice("waking the sampler", WAKING_ADVICE):
+            with self._turn():
+                self.engine.wake_up(["weights"])  # the cache's memory stays free for gathering the weights
+            with vllm_compat.repacking(self.engine), self.layout.converted(copies) as converted:
+                self.engine.collective_rpc("reload_weights", kwargs={"weights_iterator": converted})
+            with self._turn():
+                self.engine.wake_up()
+                self.engine.reset_prefix_cache(reset_running_requests=True)  # which a reload leaves stale
 
-    def sample(self, requests: list[Request], should_stop: Callable[[], bool] = bool) -> list[list[Completion]]:
+    def sample(
+        self, requests: list[Request], should_stop: Callable[[], bool] = bool, continues: bool = False
+    ) -> list[list[Completion]]:
         if self.engine.is_sleeping():
             raise RuntimeError("The sampler has no weights: call load_weights first.")
         by_rank = self._gather(requests)
         with self._turn(), vllm_compat.uncompiled(self.settings.device):
+            if self._any_peer(not continues):  # a prefix cached by an unrelated call would change the rounding
+                self.engine.reset_prefix_cache(reset_running_requests=True)
             drawn = iter(self._generate([request for theirs in by_rank for request in theirs], should_stop))
         results = [[list(islice(drawn, request.samples)) for request in theirs] for theirs in by_rank]
         return results[self.peers.rank()]
@@ -83,8 +93,6 @@ class VllmSampler:
         """Every sample of every request, in order."""
         from vllm.inputs import tokens_input
 
-        # A prefix cached by an earlier call may come from older weights, and would change the rounding even if not.
-        self.engine.reset_prefix_cache(reset_running_requests=True)
         draws = [(request, request.seed + i) for request in requests for i in range(request.samples)]
         ids = [str(number) for number in range(len(draws))]
         finished: dict[str, Completion] = {}
@@ -128,7 +136,7 @@ class VllmSampler:
         return by_rank
 
     def _any_peer(self, flag: bool) -> bool:
-        """A rank that left the loop alone would leave its peers waiting in the next layer."""
+        """A rank that left the loop or emptied its cache alone would leave its peers waiting in the next layer."""
         if self.peers.size() == 1:
             return flag
         votes = torch.tensor(int(flag))
@@ -136,7 +144,7 @@ class VllmSampler:
         return bool(votes)
 
 
-def _start_engine(settings: EngineSettings) -> Any:
+def _start_engine(settings: EngineSettings, config_overrides: dict[str, Any]) -> Any:
     from vllm import EngineArgs, LLMEngine
     from vllm.platforms import current_platform
 
@@ -145,6 +153,7 @@ def _start_engine(settings: EngineSettings) -> Any:
     arguments = EngineArgs(
         model=settings.model_path,
         trust_remote_code=settings.trust_remote_code,
+        hf_overrides=config_overrides,
         dtype=settings.dtype,
         max_model_len=settings.max_length,
         tensor_parallel_size=settings.tensor_parallel,
@@ -163,8 +172,8 @@ def _start_engine(settings: EngineSettings) -> Any:
         raise UserError(
             f"vLLM cannot serve {settings.model_path}: {error}\n"
             "Its gpu_memory_utilization is rollout.gpu_memory_fraction, its tensor parallel size is "
-            "rollout.tensor_parallel, and its max_model_len is data.max_prompt_tokens plus rollout.max_new_tokens. "
-            "For a model that it does not support, set rollout.engine=transformers."
+            "rollout.tensor_parallel, and its max_model_len is env.max_tokens, or else data.max_prompt_tokens plus "
+            "rollout.max_new_tokens. For a model that it does not support, set rollout.engine=transformers."
         ) from error
 
 
