@@ -59,5 +59,9 @@ def test_the_shop_trains_and_validates(project, tiny, engine):
 def test_a_published_recipe_runs_two_steps(project, tiny, name):
     data = "builtin:tooluse" if "tooluse" in name else "builtin:mcq"
     settings = [f"model.path={tiny('qwen3')}", f"data.train={data}", f"data.val={data}", "validation.max_prompts=2"]
+    if "shop" in name:
+        settings += ["data.train=builtin:shop", "data.val=builtin:shop", "filter.launch=2"]
+        settings += ["skills={max_skills: 1, analyst: {max_cases: 1, max_new_tokens: 4}, gate: {max_candidates: 1}}"]
+        settings += ["skills.gate.tasks=4"]
     project.l2t("train", name, *settings, *SIZES, "train.prompts_per_step=2", "train.prompts_per_update=1")
     assert_two_steps(project.folder / "checkpoints" / name.replace("/", "-"))
