@@ -8,6 +8,7 @@
 #SBATCH --requeue
 #SBATCH --signal=TERM@600
 # Ten minutes before the time is up, SIGTERM makes the run save and exit. Submitting this file again continues it.
+# It has never been run under Slurm.
 set -euo pipefail
 
 RECIPE=${RECIPE:-qwen3_4b/tooluse_srpo}

@@ -145,6 +145,7 @@ def guess(tmp_path):
         assert len(text.splitlines()) < 50
         (tmp_path / name).write_text(text)
     (tmp_path / "guess.jsonl").write_text('{"highest": 10}\n{"highest": 20}\n')
+    (tmp_path / "held_out.jsonl").write_text('{"highest": 15}\n')
     chat = make_chat(tmp_path / "model", "toolless")
     return chat, lambda *more: load_recipe(tmp_path / "guess.yaml", [f"model.path={tmp_path / 'model'}", *more])
 
