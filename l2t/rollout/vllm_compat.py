@@ -23,6 +23,7 @@ import torch.distributed as dist
 ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # tensors reach the engine without leaving the process
     "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_RELOAD_MODE": "layerwise",  # 0.32's only way; the later default refuses weights that a kernel has repacked
 }
 TEMPERATURES = (0.01, 2.0)
 """Besides 0, the range that vLLM honours. It refuses a higher one, and silently raises a lower one."""
