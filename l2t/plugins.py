@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import inspect
 import sys
 import traceback
 from pathlib import Path
@@ -28,6 +29,22 @@ def load_plugin(reference: str, key: str) -> Any:
         own = [name for name, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
         raise UserError(f"{key}: {path} has no `{name}`. It defines: {', '.join(own) or 'nothing'}.")
     return getattr(module, name)
+
+
+def load_subclass(config: Any, section: str, base: type, methods: list[str], arguments: int) -> Any:
+    """The class in `config.file`, with `config.options` bound. It writes `methods`, and takes so many arguments."""
+    found = load_plugin(config.file, f"{section}.file")
+    derived = isinstance(found, type) and issubclass(found, base)
+    if not derived or any(getattr(found, name) is getattr(base, name) for name in methods):
+        public, needed = f"l2t.{section}s.{base.__name__}", "` and `".join(methods)
+        raise UserError(f"{section}.file: {config.file} must be a subclass of {public} with `{needed}`.")
+    try:
+        inspect.signature(found).bind(*[None] * arguments, **config.options)
+    except TypeError as error:
+        raise UserError(
+            f"{config.file} must take the arguments of {base.__name__}, and then {section}.options: {error}."
+        ) from error
+    return functools.partial(found, **config.options)
 
 
 @functools.cache

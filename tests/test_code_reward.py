@@ -265,3 +265,19 @@ def test_plain_data_crosses_between_sandboxes_unchanged(value):
         received = receiver.listen()
     assert received == value
     assert type(received) is type(value)
+
+
+@needs_sandbox
+def test_a_program_that_keeps_to_the_time_limit_of_each_test_is_not_too_slow():
+    slow, tests = "import time\ntime.sleep(0.3)", {"inputs": [""] * 5, "outputs": [""] * 5}
+    pairs = [
+        pair(slow, tests | {"time_limit": 6}),
+        pair(slow, tests),
+        pair("while 1: pass", tests | {"time_limit": 600}),
+    ]
+    with scorer_for([pairs[0][1]], timeout_s=1.4) as scorer:
+        assert [(reward.score, reward.extras["timed_out"]) for reward in scorer.score(pairs)] == [
+            (1, 0),
+            (0, 1),
+            (0, 1),
+        ]

@@ -213,3 +213,21 @@ def test_the_command_prints_json_and_imports_no_torch(sweep):
     assert [pair["verdict"] for pair in answer["differences"]] == ["cannot_tell", "better", "better"]
     assert " scipy\n" in result.stderr
     assert " torch\n" not in result.stderr
+
+
+def test_a_group_cannot_win_by_its_surviving_runs(sweep, tmp_path):
+    def verdict():
+        return compared(*sweep.glob("grpo-*"), *sweep.glob("srpo-*"), tmp_path).differences[0].verdict
+
+    write_run(tmp_path / "loser", seed=3, upto=2)
+    assert verdict() == Verdict.BETTER
+    write_run(tmp_path / "diverged", "method.name=srpo", seed=3, upto=2)
+    assert verdict() == Verdict.RUNS_LEFT_OUT
+
+
+def test_the_query_of_a_data_url_tells_groups_apart_and_is_not_shown(tmp_path):
+    for name in "ab":
+        write_run(tmp_path / name, f"data.train=['https://example.org/rows.jsonl?signature=secret-{name}']")
+    comparison = compared(tmp_path)
+    assert len(comparison.groups) == 2
+    assert "rows.jsonl" in markdown(comparison) and "secret" not in markdown(comparison)

@@ -9,7 +9,8 @@ import pytest
 from l2t.data import load, load_tasks, records
 from l2t.data.hub import HubSet
 from l2t.errors import UserError
-from l2t.recipe.schema import DataConfig
+from l2t.metrics.log import Logger
+from l2t.recipe.schema import DataConfig, Recipe
 
 
 def prompts(split="train", **sources):
@@ -138,3 +139,11 @@ def test_a_hub_set_gives_its_splits_quietly(hub, capfd):
 def test_a_hub_set_is_never_guessed_at(hub, train, val, message):
     with pytest.raises(UserError, match=message):
         prompts("val", train=train, val=val)
+
+
+def test_wandb_never_sees_the_query_of_an_address(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    with Logger(Recipe(output_dir=tmp_path, data={"train": "https://example.org/rows.csv?key=secret"}), "id", 1):
+        pass
+    written = b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+    assert b"example.org/rows.csv" in written and b"key=secret" not in written

@@ -9,10 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import TypeAdapter
 
+from l2t.errors import UserError
 from l2t.learner.head import Question, Reader
 from l2t.methods import build_method
 from l2t.methods.objective import Objective
-from l2t.recipe.methods import AnyMethodConfig
+from l2t.recipe.methods import AnyMethodConfig, CustomConfig
 from l2t.types import Context, End, Episode, Reward, Sample
 
 NAMES = {"method": "name", "lambda": "mix", "eps_w": "weight_clip"}
@@ -135,3 +136,11 @@ def test_a_certain_model_keeps_a_finite_gradient(name):
     method, teacher = method_of(name=name, top_k=2), torch.tensor([[-60.0, 0, 60, -60]] * 2)
     share_of(method, [sample_of([0, 0], [0, 0], -1)], student, teacher, torch.zeros(2)).loss.backward()
     assert student.grad.isfinite().all()
+
+
+def test_a_method_that_distills_needs_a_teacher(tmp_path):
+    file = tmp_path / "mine.py"
+    file.write_text("from l2t.methods import Method\nclass Mine(Method):\n    distills = True\n    loss = print")
+    assert build_method(CustomConfig(file=f"{file}:Mine", teacher={})).teacher
+    with pytest.raises(UserError, match="needs a teacher"):
+        build_method(CustomConfig(file=f"{file}:Mine"))

@@ -7,17 +7,26 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from l2t.metrics.history import read_metrics
+from l2t.runs.checkpoint import Checkpoint
 from tests.commands import SAMPLING, Project, assert_same_run, fault, samples, weights
 from tests.tiny import TEMPLATE, save_tiny_model, tiny_model
 
 pytest_plugins = ["tests.projects"]
 
 LORA = "model.lora={rank: 4}"
+RELEASED_FINGERPRINTS = {
+    "data.train": "1048fcb311d63a0f4883c037ab4332695945be38415c6570ffbaf3d340536118",
+    "data.val": "a1434c456f7d92f3420471d913fef134c641bd5ce11b941b1b5bd905e41b9903",
+    "model.lora": "",
+    "the set of rows within data.max_prompt_tokens": "b0229c06acf4d5c9",
+    "the model's tokenizer": "517e65763f7bf069",
+}
 REMOTE_CODE = """\
 from pathlib import Path
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -72,7 +81,9 @@ def test_check_describes_a_run_without_its_weights(project):
     assert "<|start|>user\nWhat comes after 0?<|end|><|start|>assistant\n" in shown
     assert "6 tasks; prompts of 37 to 37 tokens" in shown
     assert all(part in shown for part in ("faults.py", "GiB", "ready to train"))
-    assert not project.run.exists()
+    assert not project.run.exists() and "overlap" not in shown
+    mixed = project.l2t("check", "base.yaml", "data.val=[val.jsonl, train.jsonl]").out
+    assert "6 of 11 validation tasks are also training tasks" in mixed
     (project.folder / "broken.py").write_text("def score(response, row):\n    return row['answer']\n")
     project.start("check", "base.yaml", "reward.function=broken.py:score").expect(2, "KeyError", "broken.py:2")
 
@@ -185,3 +196,40 @@ def test_a_models_own_code_runs_only_when_it_is_turned_on(project):
     assert (project.run / "global_step_1" / "model" / "own.py").exists()
     for command in ("export run out", "eval --ckpt run"):
         project.start(*command.split()).expect(2, "set model.trust_remote_code=true")
+
+
+def test_only_the_python_files_that_a_command_needs_run(finished):
+    code = finished.folder / "theirs.py"
+    code.write_text("open('code-ran', 'w')")
+    saved = finished.run / "global_step_6" / "recipe.yaml"
+    settings = yaml.safe_load(saved.read_text()) | {"method": {"name": "custom", "file": f"{code}:Theirs"}}
+    saved.write_text(yaml.safe_dump(settings))
+    assert "theirs.py" not in finished.l2t("eval", "--ckpt", "run").err
+    for file in (saved, finished.run / "recipe.yaml"):
+        file.write_text(yaml.safe_dump(settings | {"reward": {"function": f"{code}:score"}}))
+    for command in ("export run out", "compare run", "report run --out report.html"):
+        finished.l2t(*command.split())
+    assert not (finished.folder / "code-ran").exists()
+
+
+def test_a_changed_config_is_another_model_unless_the_change_is_harmless(project, adapted, tiny):
+    shutil.copytree(adapted, project.run)
+    config = shutil.copytree(tiny(), project.folder / "model") / "config.json"
+    rope = json.loads(config.read_text())["rope_parameters"]
+    update_json(config, rope_parameters=rope | {"rope_theta": 5.0})
+    for command in ("resume run", "eval --ckpt run", "export run out"):
+        project.start(*command.split(), "model.path=model").expect(2, "rope_theta")
+    older_spelling = {"rope_parameters": None, "rope_theta": rope["rope_theta"]}
+    update_json(config, **older_spelling, transformers_version="4.0.0", dtype="bfloat16", use_cache=False)
+    project.l2t("resume", "run/global_step_4", "model.path=model")
+    assert_same_run(project.run, adapted)
+
+
+def test_a_checkpoint_of_the_first_release_resumes(finished, whole):
+    saved = Checkpoint(finished.run / "global_step_4")
+    saved.initial_config.unlink()
+    update_json(saved.path / "state.json", files={})
+    assert saved.state().fingerprints == {**saved.state().fingerprints, **RELEASED_FINGERPRINTS}
+    (finished.run / "run.json").write_text('{"format": 1, "wandb_id": "abc", "overridden": []}')
+    finished.l2t("resume", saved.path)
+    assert_same_run(finished.run, whole)

@@ -278,3 +278,9 @@ def test_loading_imports_nothing_heavy():
     code = "import sys, l2t.cli, l2t.recipe.load as r; r.load_recipe('qwen3_4b/tooluse_srpo'); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "pydantic" in modules and not {"torch", "transformers", "numpy", "datasets", "wandb"} & set(modules)
+
+
+@pytest.mark.parametrize("setting", ["actor_rollout_ref.actor.optim.lr=1e-6", "+trainer.total_epochs=1"])
+def test_an_option_of_verl_leads_to_the_table_of_names(setting):
+    with pytest.raises(UserError, match=r"docs/verl\.md"):
+        load_recipe("tooluse_grpo", [setting])

@@ -179,3 +179,16 @@ def test_an_answer_that_hangs_the_verifier_costs_one_sample():
 def test_a_malformed_gold_answer_is_refused_with_its_row(row):
     with pytest.raises(UserError, match=r"^rows\.jsonl:2: .{20,300}$"):
         scorer_for([{"kind": "mcq", "answer": "A"}, row])
+
+
+@pytest.mark.parametrize(
+    ("text", "arguments", "correct", "merged"),
+    [(" ", {}, 1, 1), ('{"id": 1} (the first)', {"id": 1}, 1, 1), ("{id: 1}", {"id": 1}, 0, 0), ("None", {}, 0, 1)],
+)
+def test_a_gold_input_that_is_not_json_costs_at_most_its_own_row(text, arguments, correct, merged, capsys):
+    rows = [{"kind": "tooluse", "answer": gold(("get", each))} for each in ("{}", text)]
+    with scorer_for(rows) as scorer:
+        [reward] = scorer.score([(written(("get", arguments)), rows[1])])
+    assert (reward.acc, reward.extras["merged_acc"]) == (correct, merged)
+    warning = capsys.readouterr().err
+    assert warning == "" if correct else "1 of 2 rows" in warning and "rows.jsonl:2" in warning

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -195,3 +196,51 @@ def test_eval_finds_a_checkpoint_under_any_name_and_needs_a_recipe_for_other_mod
         trained_model("owner/name", None, [])
     with pytest.raises(UserError, match="no checkpoint yet"):
         trained_model(str(begin("output_dir=new").folder.path), None, [])
+
+
+def wandb_id_after_resuming(path):
+    start = resumed_run(path, [])
+    start.folder.write_settings(start.recipe, start.overridden)
+    return start.folder.info().wandb_id
+
+
+@pytest.mark.parametrize("recorded", [{"wandb_id", "overridden"}, None], ids=["first release", "today"])
+def test_a_copied_run_gets_its_own_wandb_run_and_a_moved_one_keeps_it(recorded):
+    folder = begin(steps=[1]).folder
+    (folder.path / "run.json").write_text((info := folder.info()).model_dump_json(include=recorded))
+    for name in ("copy", "second"):
+        shutil.copytree(folder.path, name)
+    ids = [wandb_id_after_resuming(path) for path in ("copy", "second")]
+    assert len({*ids, info.wandb_id}) == 3
+    assert wandb_id_after_resuming("copy") == ids[0]
+    folder.path.rename("moved")
+    begin()  # another run takes its old place
+    assert wandb_id_after_resuming("moved") == info.wandb_id
+    Path("link").symlink_to("moved")
+    assert wandb_id_after_resuming("link") == info.wandb_id
+
+
+def test_a_resume_shows_an_edited_python_file():
+    Path("reward.py").write_text("one")
+    folder = begin("reward.function=reward.py:score").folder
+    assert resumed_run(str(folder.path), []).changes(None) == []
+    Path("reward.py").write_text("another")
+    assert resumed_run(str(folder.path), []).changes(None) == [f"the content of {Path('reward.py').resolve()}"]
+
+
+@pytest.mark.parametrize("key", ["reward.function", "env.file"])
+@pytest.mark.parametrize(
+    "file", ["theirs.py", "../../../theirs.py", "{run}/theirs.py", "{run}/../theirs.py", "{run.parent.parent}/link.py"]
+)
+def test_eval_runs_code_that_comes_with_a_checkpoint_only_when_it_is_named(key, file):
+    saved = begin(f"{key}=mine.py:judge", steps=[1]).folder.latest().path.resolve()
+    assert trained_model(str(saved), None, [])[0]
+    Path("link.py").symlink_to(saved / "theirs.py")
+    theirs = file.format(run=saved.parent)
+    recipe = saved / "recipe.yaml"
+    recipe.write_text(recipe.read_text().replace(str(Path("mine.py").resolve()), theirs))
+    with pytest.raises(UserError, match="comes with the checkpoint") as refusal:
+        trained_model(str(saved.parent), None, [key.partition(".")[0] + "={timeout_s: 5}"])
+    [advice] = re.findall(r"add (\S+)\. Or", str(refusal.value))
+    assert trained_model(str(saved.parent), None, [advice])[0]
+    assert trained_model(str(saved.parent), "base.yaml", [])[0]

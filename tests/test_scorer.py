@@ -5,10 +5,13 @@ import os
 import signal
 import subprocess
 import sys
+from importlib.metadata import version
 
 import psutil
 import pytest
+from typer.testing import CliRunner
 
+from l2t.cli import app
 from l2t.errors import RunError, Stopped, UserError
 from l2t.rewards.scorer import default_workers
 from l2t.types import Failure, Reward
@@ -215,3 +218,7 @@ def test_score_explains_why_it_has_no_result(file, tmp_path, row, status, messag
     assert (result.returncode, result.stdout) == (status, "")
     assert message in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_the_command_tells_its_version():
+    assert CliRunner().invoke(app, ["--version"]).stdout == f"l2t {version('l2t')}\n"

@@ -10,10 +10,13 @@ import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from typer.testing import CliRunner
 
+from l2t.cli import app
 from l2t.errors import UserError
 from l2t.metrics.history import STEP, append_metrics, read_metrics
 from l2t.recipe.load import dump_recipe, load_recipe
+from l2t.runs.folder import RunFolder
 from l2t.runs.starter import write_starter
 from l2t.runs.sweep import check_inputs, combinations, find_runs, split_values
 from l2t.runs.sweep_jobs import plan_slots, sweep_lock
@@ -221,3 +224,26 @@ def test_a_sweep_of_the_starter_survives_a_kill_and_a_failed_run(monkeypatch):
 
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "1 of 1 runs are finished" in result.stdout and "seed-0" not in result.stdout
+
+
+def test_the_rows_of_an_env_need_no_prompt_or_answer():
+    check_inputs(combinations(["shop_grpo", "tooluse_grpo"], []))
+    with pytest.raises(UserError, match="has no 'prompt'"):
+        check_inputs(combinations(["tooluse_grpo", "shop_grpo"], ["data.train=builtin:shop", "data.val=builtin:shop"]))
+
+
+@pytest.mark.parametrize("name", ["reward.py", "train.jsonl"])
+def test_a_sweep_does_not_mix_runs_from_before_and_after_an_edit(name):
+    write_starter(Path("base"))
+    failed, trained = plan("seed=0,1", files=["base/base.yaml"])
+    for run, steps in ((failed, 0), (trained, 2)):
+        leave(run, steps, None)
+        RunFolder(run.folder).write_settings(run.recipe, [])
+    command = ["sweep", "base/base.yaml", "--dry-run"]
+    assert CliRunner().invoke(app, [*command, "seed=0,1,2"]).exit_code == 0
+    Path("base", name).write_text(Path("base", name).read_text() + "\n")
+    assert f"{name} has changed since {trained.folder}" in str(
+        CliRunner().invoke(app, [*command, "seed=1,2"]).exception
+    )
+    for arguments in (["seed=0,2"], ["seed=1,2", "--allow-edits"]):
+        assert CliRunner().invoke(app, command + arguments).exit_code == 0

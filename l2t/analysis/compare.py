@@ -22,6 +22,7 @@ class Verdict(StrEnum):
     WORSE = "worse"
     UNCLEAR = "cannot_tell"
     ONE_SEED = "one_seed"
+    RUNS_LEFT_OUT = "runs_left_out"
     OTHER_QUESTIONS = "different_validation_sets"
     NO_COMMON_STEP = "no_common_step"
 
@@ -166,14 +167,17 @@ def _difference(entry: Entry, baseline: Entry) -> Difference:
         if not (step and entry.answers_at(step) and baseline.answers_at(step)):
             return Difference(*labels, Verdict.NO_COMMON_STEP)
     gap = estimate(entry.scores(step or entry.steps[-1]), -baseline.scores(step or baseline.steps[-1]))
-    return Difference(*labels, _verdict(gap, min(len(entry.runs), len(baseline.runs))), gap, step)
+    return Difference(*labels, _verdict(gap, entry, baseline), gap, step)
 
 
-def _verdict(gap: Estimate, seeds: int) -> Verdict:
-    if seeds == 1:
+def _verdict(gap: Estimate, entry: Entry, baseline: Entry) -> Verdict:
+    if min(len(entry.runs), len(baseline.runs)) == 1:
         return Verdict.ONE_SEED
     if gap.low is None or gap.high is None or (gap.low <= 1e-9 and gap.high >= -1e-9):
         return Verdict.UNCLEAR
+    winner = entry if gap.value > 0 else baseline
+    if any(run.records and run not in winner.runs for run in winner.group.runs):  # it may have diverged
+        return Verdict.RUNS_LEFT_OUT
     return Verdict.BETTER if gap.value > 0 else Verdict.WORSE
 
 

@@ -15,6 +15,7 @@ VERDICTS = {
     Verdict.WORSE: "{baseline} is better",
     Verdict.UNCLEAR: "the data cannot tell them apart",
     Verdict.ONE_SEED: "only one seed: no verdict",
+    Verdict.RUNS_LEFT_OUT: "the leader has unfinished runs: no verdict",
     Verdict.OTHER_QUESTIONS: "not paired: different validation sets",
     Verdict.NO_COMMON_STEP: "not yet validated at a common step",
 }

@@ -18,9 +18,7 @@ def _finite(value: float | None) -> float | None:
     return value
 
 
-Runs = Annotated[
-    list[Path], typer.Argument(metavar="RUN...", help="Run folders, or folders of runs such as a sweep's.")
-]
+Runs = Annotated[list[Path], typer.Argument(metavar="RUN", help="Run folders, or folders of runs such as a sweep's.")]
 Target = Annotated[
     float | None,
     typer.Option(callback=_finite, help="The accuracy to time. By default halfway to the best group's result."),

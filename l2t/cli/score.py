@@ -32,10 +32,10 @@ def score(
 
 
 def _score_rows(recipe: "Recipe") -> list[Group]:
-    from l2t.data import load_tasks
+    from l2t.data import recipe_tasks
     from l2t.rewards import Scorer
 
-    tasks = load_tasks(recipe.data, "train", needs_answer=recipe.reward.function is None)
+    tasks = recipe_tasks(recipe, "train")
     responses = [(task, _responses(task)) for task in tasks]
     with Scorer(recipe.reward, tasks) as scorer:
         outcomes = iter(scorer.score([(text, task.row) for task, texts in responses for text in texts]))

@@ -14,7 +14,7 @@ from l2t.types import Metrics
 
 RecipeArgument = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or the name of a shipped recipe.")]
 Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as train.lr=1e-6.")
+    list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Settings to change, such as train.lr=1e-6.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object, and everything else to stderr.")]
 Devices = Annotated[int, typer.Option(min=1, help="Start this many ranks on this machine.")]

@@ -1,5 +1,6 @@
 import os
 import shlex
+from contextlib import nullcontext
 from typing import Annotated
 
 import typer
@@ -11,18 +12,19 @@ from l2t.errors import RunError, UserError
 def sweep(
     arguments: Annotated[
         list[str],
-        typer.Argument(metavar="RECIPE... [KEY=A,B]...", help="Recipes, and settings with their lists of values."),
+        typer.Argument(metavar="RECIPE|KEY=A,B", help="Recipes, and settings with their lists of values."),
     ],
     devices: Devices = 1,
     jobs: Annotated[
         int | None, typer.Option(min=1, help="Runs at a time. By default, as many as the GPUs hold, or one on a CPU.")
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and list the runs, and train nothing.")] = False,
+    allow_edits: Annotated[
+        bool, typer.Option("--allow-edits", help="Keep the runs whose data or Python files have changed since.")
+    ] = False,
 ) -> None:
     """Train every combination of recipes and values. Run it again to continue."""
-    from contextlib import nullcontext
-
-    from l2t.runs.sweep import check_inputs, combinations, find_runs
+    from l2t.runs.sweep import check_inputs, combinations, find_runs, refuse_edits
     from l2t.runs.sweep_jobs import plan_slots, sweep_lock, train_all, visible_gpus
 
     files = [argument for argument in arguments if "=" not in argument or os.path.isfile(argument)]  # noqa: PTH113
@@ -33,6 +35,8 @@ def sweep(
     root = recipes[0].output_dir.parent
     with nullcontext() if dry_run else sweep_lock(root):
         runs = find_runs(recipes)
+        if not allow_edits:
+            refuse_edits(runs)
         left = [run for run in runs if not run.finished()]
         print(f"{root}: {len(runs) - len(left)} of {len(runs)} runs are finished.")
         for run in left:

@@ -3,6 +3,6 @@
 source ─ read ─▶ Record ─ name the columns ─▶ Record ─ check ─▶ Task
 """
 
-from l2t.data.load import fingerprint, load_tasks
+from l2t.data.load import also_in, fingerprint, load_tasks, recipe_tasks
 
-__all__ = ["fingerprint", "load_tasks"]
+__all__ = ["also_in", "fingerprint", "load_tasks", "recipe_tasks"]

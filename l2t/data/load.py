@@ -15,10 +15,11 @@ from l2t.data.json_rows import decode_cells
 from l2t.data.prompts import read_messages, read_tools
 from l2t.data.records import Record, check_depth, filled, is_blank, reading, show
 from l2t.errors import UserError
-from l2t.recipe.schema import Columns, DataConfig
+from l2t.recipe.schema import Columns, DataConfig, Recipe
 from l2t.types import Task
 
 Split = Literal["train", "val"]
+_encode = json.JSONEncoder(sort_keys=True, default=repr).encode
 
 
 def load_tasks(config: DataConfig, split: Split, *, needs_answer: bool = True, needs_prompt: bool = True) -> list[Task]:
@@ -33,14 +34,29 @@ def load_tasks(config: DataConfig, split: Split, *, needs_answer: bool = True, n
     return tasks
 
 
+def recipe_tasks(recipe: Recipe, split: Split) -> list[Task]:
+    """The split's tasks, checked for what this recipe's reward or env needs of them."""
+    asked = recipe.env is None
+    return load_tasks(recipe.data, split, needs_answer=asked and recipe.reward.function is None, needs_prompt=asked)
+
+
 def fingerprint(tasks: Sequence[Task]) -> str:
     """A hash of the tasks' order and of all that the model and the reward see, but not of where they were read."""
     digest = hashlib.sha256()
-    encoder = json.JSONEncoder(sort_keys=True, default=repr)
     for task in tasks:
         row = {key: value for key, value in task.row.items() if not is_blank(value)}  # formats differ in their blanks
-        digest.update(encoder.encode([task.messages, task.tools, row]).encode())
+        digest.update(_encode([task.messages, task.tools, row]).encode())
     return digest.hexdigest()
+
+
+def also_in(tasks: Sequence[Task], others: Sequence[Task]) -> set[int]:
+    """The indices of the tasks that ask what one of the others asks. An env's task asks with its whole row."""
+
+    def asked(task: Task) -> str:
+        return _encode([task.messages, task.tools] if task.messages else task.row)
+
+    known = set(map(asked, others))
+    return {task.index for task in tasks if asked(task) in known}
 
 
 def _sources(config: DataConfig, split: Split) -> list[str]:

@@ -1,12 +1,9 @@
 """Environments for multi-turn episodes. A user's own environment imports what it needs from here."""
 
-import functools
-import inspect
 from collections.abc import Callable, Sequence
 
 from l2t.envs.protocol import Action, Env, Opening, Tool
-from l2t.errors import UserError
-from l2t.plugins import load_plugin
+from l2t.plugins import load_subclass
 from l2t.recipe.envs import CustomEnvConfig, EnvConfig
 from l2t.recipe.shop import ShopConfig, ShopSimConfig
 from l2t.types import End, Reward, Row, Task
@@ -28,11 +25,4 @@ def env_factory(config: EnvConfig, tasks: Sequence[Task]) -> EnvFactory:
 
         return shopsim_factory(config, tasks)
     assert isinstance(config, CustomEnvConfig)
-    env = load_plugin(config.file, "env.file")
-    if not (isinstance(env, type) and issubclass(env, Env) and env.start is not Env.start and env.step is not Env.step):
-        raise UserError(f"env.file: {config.file} must be a subclass of l2t.envs.Env with `start` and `step`.")
-    try:
-        inspect.signature(env).bind({}, 0, **config.options)
-    except TypeError as error:
-        raise UserError(f"{config.file} cannot be made from a row, a seed and env.options: {error}.") from error
-    return functools.partial(env, **config.options)
+    return load_subclass(config, "env", Env, ["start", "step"], arguments=2)

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 from l2t.chat import Chat, loading
 from l2t.envs import EnvFactory
 from l2t.errors import UserError
+from l2t.jobs.summary import overlap
 from l2t.learner.models import add_adapter
 from l2t.machine import compute_dtype, pass_budget
 from l2t.methods import build_method
@@ -44,6 +45,7 @@ def check(recipe: Recipe, devices: int) -> str:
             trial = _try_env(judge, recipe.env, questions, chat)
     lines = [
         *trial,
+        *([f"overlap  {shared}"] if (shared := overlap(questions)) else []),
         f"method   {recipe.method.name}, sampled with {engine}",
         *(f"python   {file}" for file in plugin_files(recipe)),
         f"memory   {_memory(recipe, chat, method.teacher, devices)}",

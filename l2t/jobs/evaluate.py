@@ -14,6 +14,7 @@ from l2t.metrics.terminal import sample_text
 from l2t.metrics.validation import validation_metrics
 from l2t.notes import note, note_table
 from l2t.recipe.load import plugin_files
+from l2t.recipe.paths import JUDGE_KEYS
 from l2t.recipe.schema import Recipe
 from l2t.rollout.questions import Questions
 from l2t.rollout.rollouts import Rollouts, choose_engine, open_judge, start_sampler
@@ -31,12 +32,13 @@ def evaluate(recipe: Recipe, checkpoint: Checkpoint | None, bank: str | None = N
         raise UserError("The recipe has no validation questions. Set data.val.")
     unused = "none; add `--bank trained` for the run's own" if recipe.skills.mode != "none" and checkpoint else ""
     shown = unused if bank is None else ", ".join(skill.id for skill in skills) or "none; the bank is empty"
-    note_table({"engine": choose_engine(recipe.rollout), "python": ", ".join(plugin_files(recipe)), "skills": shown})
+    python = ", ".join(plugin_files(recipe, JUDGE_KEYS))
+    note_table({"engine": choose_engine(recipe.rollout), "python": python, "skills": shown})
     standalone = recipe.model_copy(update={"model": base_of(recipe.model, checkpoint)})
     with ranks.job(), open_judge(recipe, questions.val) as judge:
         chat = Chat(standalone.model)
         tasks = [replace(task, advice=advice(skills)) for task in questions.usable(recipe, chat).val]
-        model = load_trained(recipe.model, checkpoint, compute_dtype(recipe.model.dtype))
+        model = load_trained(recipe.model, checkpoint, chat, compute_dtype(recipe.model.dtype))
         with closing(start_sampler(standalone, chat)) as sampler:
             sampler.load_weights(merged_weights(model))
             del model

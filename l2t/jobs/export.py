@@ -16,14 +16,14 @@ from l2t.runs.checkpoint import Checkpoint
 
 def export(recipe: Recipe, checkpoint: Checkpoint, out: Path, dtype: str | None) -> None:
     """An adapter is merged in float32 by default, since bfloat16 would round much of a small change away."""
-    model = load_trained(recipe.model, checkpoint, torch.float32 if is_adapter(checkpoint) else "auto")
+    chat, folder = Chat(base_of(recipe.model, checkpoint)), files.partial(out)
+    model = load_trained(recipe.model, checkpoint, chat, torch.float32 if is_adapter(checkpoint) else "auto")
     precision = getattr(torch, dtype) if dtype else model.dtype
     weights = {name: weight.to(precision) for name, weight in merged_weights(model)}
-    tokenizer, folder = Chat(base_of(recipe.model, checkpoint)).tokenizer, files.partial(out)
     try:
         shutil.rmtree(folder, ignore_errors=True)
         model.to(precision).save_pretrained(folder, state_dict=weights)
-        tokenizer.save_pretrained(folder)
+        chat.tokenizer.save_pretrained(folder)
         files.publish(out)
     except Exception as error:  # each library has its own for a full disk
         shutil.rmtree(folder, ignore_errors=True)

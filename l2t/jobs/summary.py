@@ -1,10 +1,12 @@
 """What a run says of itself before its first step."""
 
+from l2t.data import also_in
 from l2t.learner.models import whole_shape
 from l2t.machine import describe_devices
 from l2t.notes import note, note_table
 from l2t.recipe.load import plugin_files
 from l2t.recipe.skills import SkillsConfig
+from l2t.rollout.questions import Questions
 from l2t.trainer import Trainer
 
 
@@ -19,6 +21,7 @@ def print_summary(trainer: Trainer, changes: list[str]) -> None:
             "model": f"{recipe.model.path}, {dtype}, {trained:,} trained parameters",
             "method": recipe.method.name + (f", {teacher.update} teacher" if teacher else ""),
             "data": f"{len(trainer.questions.train):,} training and {len(trainer.questions.val):,} validation tasks",
+            "overlap": overlap(trainer.questions),
             "steps": f"{train.steps} of {train.prompts_per_step} prompts × {recipe.rollout.samples_per_prompt} samples"
             + (f", resuming after step {trainer.step}" if trainer.step else ""),
             "skills": _skills(recipe.skills),
@@ -31,6 +34,11 @@ def print_summary(trainer: Trainer, changes: list[str]) -> None:
     )
     for change in changes:
         note(f"changed  {change}")
+
+
+def overlap(questions: Questions) -> str:
+    count = len(also_in(questions.val, questions.train)) if questions.val else 0
+    return f"{count:,} of {len(questions.val):,} validation tasks are also training tasks" if count else ""
 
 
 def _skills(config: SkillsConfig) -> str:

@@ -1,8 +1,6 @@
 """`l2t train` and `l2t resume`."""
 
-import hashlib
 from contextlib import ExitStack, closing
-from pathlib import Path
 from typing import Any
 
 from l2t import ranks
@@ -19,13 +17,13 @@ from l2t.metrics.history import STEP
 from l2t.metrics.log import Logger
 from l2t.notes import note
 from l2t.recipe.schema import Recipe
-from l2t.recipe.shop import ShopConfig
 from l2t.rollout.questions import Questions
 from l2t.rollout.rollouts import Rollouts, choose_engine, open_judge, start_sampler
 from l2t.runs.checkpoint import Checkpoint
+from l2t.runs.fingerprints import of_inputs, refuse_changes
 from l2t.runs.journal import Journal
 from l2t.runs.locate import Start
-from l2t.runs.saver import Saver, refuse_changes
+from l2t.runs.saver import Saver
 from l2t.signals import StopRequests
 from l2t.skills.curriculum import Curriculum
 from l2t.skills.setup import Setup
@@ -70,28 +68,19 @@ def assemble(
     recipe: Recipe, checkpoint: Checkpoint | None, stack: ExitStack, stop: StopRequests, load: Loader = load_model
 ) -> Trainer:
     """The cheap checks come first, so that a mistake shows before any weights load."""
-    questions = Questions.load(recipe)
+    loaded = Questions.load(recipe)
     method = build_method(recipe.method)
     choose_engine(recipe.rollout)
-    judge = stack.enter_context(open_judge(recipe, questions.train + questions.val))
+    judge = stack.enter_context(open_judge(recipe, loaded.train + loaded.val))
     chat = Chat(recipe.model)
-    lora = recipe.model.lora
-    fingerprints = questions.fingerprints() | {"model.lora": lora.model_dump_json() if lora else ""}
-    questions = questions.usable(recipe, chat)
-    fingerprints["the set of rows within data.max_prompt_tokens"] = _digest([task.index for task in questions.train])
-    fingerprints["the model's tokenizer"] = _digest([chat.tokenizer.chat_template, chat.tokenize(SAMPLE_TEXT)])
-    if isinstance(recipe.env, ShopConfig) and recipe.env.catalogue:
-        fingerprints["env.catalogue"] = _digest(Path(recipe.env.catalogue).read_bytes())
+    questions = loaded.usable(recipe, chat)
     setup = Setup.load(recipe.skills, questions, resuming=checkpoint is not None)
-    if recipe.skills.mode != "none":
-        fingerprints["the first skill bank (skills.mode, skills.bank)"] = setup.fingerprint()
-    if checkpoint:
-        refuse_changes(checkpoint, fingerprints)
+    fingerprints = of_inputs(recipe, loaded, questions, chat, setup)
+    refuse_changes(checkpoint, fingerprints, chat)
     with memory_advice("loading the model", LOADING_ADVICE):
         cast = Cast(recipe, method, chat.tokenize(SAMPLE_TEXT), load)
         fingerprints["model.path"] = cast.fingerprint
-        if checkpoint:
-            refuse_changes(checkpoint, fingerprints)
+        refuse_changes(checkpoint, fingerprints, chat)
         sampler = stack.enter_context(closing(start_sampler(recipe, chat)))
     learner = Learner(recipe, method, cast)
     rollouts = Rollouts(recipe, chat, sampler, judge, stop.requested)
@@ -107,7 +96,3 @@ def _checkpoint(start: Start) -> Checkpoint | None:
     if checkpoint and checkpoint.step > start.recipe.train.steps:
         raise UserError(f"train.steps is {start.recipe.train.steps}, but the run is at step {checkpoint.step}.")
     return checkpoint
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from l2t.chat import loading
+from l2t.chat import Chat, loading
 from l2t.errors import UserError
 from l2t.learner.models import fingerprint, load_model
 from l2t.notes import note
 from l2t.recipe.schema import ModelConfig
 from l2t.runs.checkpoint import Checkpoint
+from l2t.runs.fingerprints import config_changes
 
 
 def is_adapter(checkpoint: Checkpoint | None) -> bool:
@@ -25,15 +26,16 @@ def base_of(config: ModelConfig, checkpoint: Checkpoint | None) -> ModelConfig:
     return config.model_copy(update={"path": str(checkpoint.model)})
 
 
-def load_trained(config: ModelConfig, checkpoint: Checkpoint | None, dtype: torch.dtype | str) -> Any:
+def load_trained(config: ModelConfig, checkpoint: Checkpoint | None, chat: Chat, dtype: torch.dtype | str) -> Any:
     if config.trust_remote_code:
         note("model.trust_remote_code is on, so Python code that comes with the model runs.")
     model = load_model(base_of(config, checkpoint), dtype)
     if checkpoint and is_adapter(checkpoint):
-        if checkpoint.state().fingerprints["model.path"] != fingerprint(model):
+        other_weights = checkpoint.state().fingerprints["model.path"] != fingerprint(model)
+        if changed := ["weights"] * other_weights + config_changes(checkpoint, chat.config):
             raise UserError(
-                f"model.path: {config.path} is not the model on which the adapter in {checkpoint.path} was trained. "
-                "Add model.path=FOLDER with the original."
+                f"model.path: {config.path} is not the model on which the adapter in {checkpoint.path} was trained: "
+                f"it differs in {', '.join(changed)}. Add model.path=FOLDER with the original."
             )
         _add_saved_adapter(model, checkpoint.model)
     return model

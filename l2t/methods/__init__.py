@@ -1,6 +1,5 @@
 """One file for each method. A user's own method imports what it needs from here."""
 
-import inspect
 from typing import Any
 
 from l2t.errors import UserError
@@ -10,7 +9,7 @@ from l2t.methods.rlrt import Rlrt
 from l2t.methods.rlsd import Rlsd
 from l2t.methods.sdpo import Sdpo
 from l2t.methods.srpo import Srpo
-from l2t.plugins import load_plugin
+from l2t.plugins import load_subclass
 from l2t.recipe.methods import CustomConfig, MethodConfig
 
 __all__ = ["Loss", "Method", "Tokens", "build_method", "clipped_loss"]
@@ -21,11 +20,7 @@ METHODS: dict[str, type[Method[Any]]] = {"grpo": Grpo, "rlsd": Rlsd, "rlrt": Rlr
 def build_method(config: MethodConfig) -> Method[Any]:
     if not isinstance(config, CustomConfig):
         return METHODS[config.name](config)
-    method = load_plugin(config.file, "method.file")
-    if not (isinstance(method, type) and issubclass(method, Method) and method.loss is not Method.loss):
-        raise UserError(f"method.file: {config.file} must be a subclass of l2t.methods.Method with a `loss`.")
-    try:
-        inspect.signature(method).bind(config, **config.options)
-    except TypeError as error:
-        raise UserError(f"method.options do not fit the constructor of {config.file}: {error}.") from error
-    return method(config, **config.options)
+    method = load_subclass(config, "method", Method, ["loss"], arguments=1)(config)
+    if method.distills and not method.teacher:
+        raise UserError(f"{config.file} distills, so it needs a teacher. Set method.teacher, to {{}} for the defaults.")
+    return method

@@ -25,6 +25,10 @@ class EnvConfig(Section):
     max_live_episodes: int = Field(default=512, ge=1)
     """Episodes that each rank plays at once. Over all ranks they should fit into a server's slots."""
 
+    def input_files(self) -> dict[str, str]:
+        """The data files that the environment reads, by their key. A resume refuses changed ones."""
+        return {}
+
 
 class CustomEnvConfig(EnvConfig):
     """An environment in a user's Python file."""

@@ -10,7 +10,7 @@ from l2t.notes import note
 from l2t.recipe.keys import FREE_FORM, UNIONS, default_name
 from l2t.recipe.layers import Key, Layer, dotted, read_file, read_override, write_yaml
 from l2t.recipe.mistakes import validate
-from l2t.recipe.paths import PLUGIN_KEYS, anchor_paths, find_recipe, recipe_name
+from l2t.recipe.paths import DATA_KEYS, FILE_KEYS, PLUGIN_KEYS, anchor_paths, find_recipe, recipe_name
 from l2t.recipe.schema import Recipe
 
 MAX_FILES = 32
@@ -51,10 +51,18 @@ def flatten(recipe: Recipe) -> dict[str, Any]:
     return dotted(recipe.model_dump(mode="json"), FREE_FORM)
 
 
-def plugin_files(recipe: Recipe) -> list[str]:
+def plugin_files(recipe: Recipe, keys: Sequence[str] = PLUGIN_KEYS) -> list[str]:
     """Each Python file of the user's that the recipe loads."""
     flat = flatten(recipe)
-    return list(dict.fromkeys(flat[key].rpartition(":")[0] for key in PLUGIN_KEYS if flat.get(key)))
+    return list(dict.fromkeys(flat[key].rpartition(":")[0] for key in keys if flat.get(key)))
+
+
+def local_files(recipe: Recipe) -> list[str]:
+    """The data and Python files on this machine that the recipe names."""
+    flat = flatten(recipe)
+    values = [flat.get(key) or [] for key in (*DATA_KEYS, *FILE_KEYS)]
+    sources = [source for value in values for source in ([value] if isinstance(value, str) else value)]
+    return [file for file in [*sources, *plugin_files(recipe)] if file.startswith("/")]
 
 
 def _read_with_bases(file: Path, children: list[Path], layers: dict[Path, Layer]) -> None:

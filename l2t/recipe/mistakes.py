@@ -25,6 +25,7 @@ _ADVICE: dict[Key, str] = {
     ("rollout", "min_p"): _WHOLE_DISTRIBUTION,
     ("extends",): "Only a recipe file can extend another.",
 }
+_VERL_SECTIONS = ("actor_rollout_ref", "algorithm", "critic", "custom_reward_function", "reward_model", "trainer")
 # Names from other trainers that spelling would not lead to.
 _SYNONYMS = {
     "learning_rate": "lr",
@@ -128,6 +129,8 @@ def _unknown(key: Key, value: Any, settings: Layer) -> str:
     dotted = shorten(".".join(key), 80)
     if key in _ADVICE:
         return f"`{dotted}` is not a setting. {_ADVICE[key]}"
+    if key[0].lstrip("+") in _VERL_SECTIONS:
+        return f"`{dotted}` is a section of verl's. docs/verl.md gives l2t's name for each option. {_nearest(key)}"
     if owners := members_with(key):
         chosen = settings.values[key[0]]["name"]
         return f"`{dotted}` is an option of {', '.join(owners)}, not of {chosen}. Remove it, or set `{key[0]}.name`."

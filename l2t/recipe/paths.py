@@ -9,13 +9,18 @@ from typing import Any
 
 from l2t.errors import UserError
 from l2t.recipe.layers import Layer
+from l2t.seeds import derive_seed
 
 _PACKAGED = Path(__file__).resolve().parent / "shipped"
 SHIPPED = _PACKAGED if _PACKAGED.is_dir() else _PACKAGED.parents[2] / "recipes"
 
-PLUGIN_KEYS = ("reward.function", "method.file", "env.file")
+JUDGE_KEYS = ("reward.function", "env.file")  # the plugins that a validation runs
+PLUGIN_KEYS = (*JUDGE_KEYS, "method.file")
+DATA_KEYS = ("data.train", "data.val")
+FILE_KEYS = ("env.catalogue", "skills.bank")
 
 _NOT_A_FILE = re.compile(r"builtin:|hf:|\w+://")
+_WITH_QUERY = re.compile(r"(\w+://[^?]*)\?(.*)", re.DOTALL)
 _HUB_NAME = re.compile(r"(?P<owner>\w[\w-]*)/[\w-]+([:@].+)?")
 
 
@@ -57,9 +62,8 @@ def recipe_name(path: Path) -> str:
 
 def anchor_paths(layer: Layer) -> None:
     """Make the layer's paths absolute. Values of a wrong type are left for validation to report."""
-    rules: dict[str, Callable[[str, Path], str]] = {"model.path": _model, "data.train": _data, "data.val": _data}
-    rules["env.catalogue"] = rules["skills.bank"] = _absolute
-    for dotted, rule in (rules | dict.fromkeys(PLUGIN_KEYS, _plugin)).items():
+    rules = {("model.path",): _model, DATA_KEYS: _data, FILE_KEYS: _absolute, PLUGIN_KEYS: _plugin}
+    for dotted, rule in ((key, rule) for keys, rule in rules.items() for key in keys):
         section, name = dotted.split(".")
         values = layer.values.get(section)
         if isinstance(values, dict) and name in values:
@@ -67,6 +71,15 @@ def anchor_paths(layer: Layer) -> None:
                 values[name] = _apply(rule, values[name], layer.folder)
             except (OSError, RuntimeError, ValueError) as error:
                 raise UserError(f"{layer.places[section, name]}: `{dotted}` is not a usable path: {error}") from error
+
+
+def without_queries(sources: Any) -> Any:
+    """Data sources for other eyes. A URL's query may be its password, so a hash stands in for it."""
+    if isinstance(sources, list):
+        return [without_queries(source) for source in sources]
+    if isinstance(sources, str) and (url := _WITH_QUERY.fullmatch(sources)):
+        return f"{url[1]}?{derive_seed(url[2]) % 16**8:08x}"
+    return sources
 
 
 def _apply(rule: Callable[[str, Path], str], value: Any, folder: Path) -> Any:

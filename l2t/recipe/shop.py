@@ -24,6 +24,9 @@ class ShopConfig(EnvConfig):
     repeat_persona: bool = False
     """Show the persona again below a product's options, for a small model that cannot look far back."""
 
+    def input_files(self) -> dict[str, str]:
+        return {"env.catalogue": self.catalogue} if self.catalogue else {}
+
 
 class ShopSimConfig(EnvConfig):
     """A ShopSimulator server. Each episode leases one of its slots."""

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from l2t.errors import UserError
+from l2t.notes import note
 from l2t.rewards import code, math, mcq, tooluse
 from l2t.rewards.code.sandbox import START_S, require_sandbox
-from l2t.rewards.code.suite import read_suite
+from l2t.rewards.code.suite import Suite, read_suite
 from l2t.text import shorten
 from l2t.types import Reward, Row, Task
 
@@ -16,45 +17,56 @@ from l2t.types import Reward, Row, Task
 class Kind:
     field: str  # the row's field that holds the gold answer
     read: Callable[[Any], Any]  # that field's value to the gold answer
-    score: Callable[..., Reward]  # (response, gold answer), and the seconds that the program gets if it is sandboxed
-    sandboxed: bool = False
+    score: Callable[..., Reward]  # (response, gold answer), and `reward.timeout_s` if it has an allowance
+    flaw: Callable[[Any], str] = lambda gold: ""  # why no response can match this gold answer
+    allowance: Callable[[Any, float], float] | None = None  # the seconds of a program that runs in a sandbox
 
 
 KINDS = {
-    "tooluse": Kind("answer", tooluse.read_gold, tooluse.score),
+    "tooluse": Kind("answer", tooluse.read_gold, tooluse.score, tooluse.gold_flaw),
     "mcq": Kind("answer", mcq.read_gold, mcq.score),
     "math": Kind("answer", math.read_gold, math.score),
-    "code": Kind("tests", read_suite, code.score, sandboxed=True),
+    "code": Kind("tests", read_suite, code.score, allowance=Suite.allowance),
 }
 
 
 def check(tasks: Sequence[Task]) -> set[str]:
     """Raises UserError for the first task that cannot be scored. Returns the kinds that occur."""
-    for task in tasks:
-        where, name = task.origin or f"row {task.index + 1}", task.row.get("kind")
-        if not isinstance(name, str) or name not in KINDS:
-            raise UserError(
-                f"{where}: there is no reward for the kind {name!r}. "
-                f"Use one of {', '.join(KINDS)}, or name your own in reward.function."
-            )
-        kind = KINDS[name]
-        value = task.row.get(kind.field)
-        try:
-            kind.read("" if value is None else value)
-        except (ValueError, RecursionError) as error:
-            raise UserError(
-                f"{where}: this {name} row has {shorten(repr(value), 80)} as its `{kind.field}`: {error}."
-            ) from error
+    flawed = [(task, flaw) for task in tasks if (flaw := _check_row(task))]
+    if flawed:
+        # Published data has a few such rows. They stay, so that accuracy is measured on the same questions.
+        (first, flaw), alike = flawed[0], sum(task.row["kind"] == flawed[0][0].row["kind"] for task in tasks)
+        if len(flawed) == alike:
+            raise UserError(f"{first.origin}: every {first.row['kind']} row has {flaw}. Correct them.")
+        note(f"warning: {len(flawed)} of {alike} rows have {flaw}, and always score 0. The first is {first.origin}.")
     kinds = {task.row["kind"] for task in tasks}
-    if any(KINDS[name].sandboxed for name in kinds):
+    if any(KINDS[name].allowance for name in kinds):
         require_sandbox()
     return kinds
 
 
-def grace_s(row: Row) -> float:
-    """A program that uses up the time is wrong, so its reward needs a little longer to say so."""
+def _check_row(task: Task) -> str:
+    """Returns why no response can be right, if none can."""
+    where, name = task.origin or f"row {task.index + 1}", task.row.get("kind")
+    if not isinstance(name, str) or name not in KINDS:
+        raise UserError(
+            f"{where}: there is no reward for the kind {name!r}. "
+            f"Use one of {', '.join(KINDS)}, or name your own in reward.function."
+        )
+    kind = KINDS[name]
+    value = task.row.get(kind.field)
+    try:
+        return kind.flaw(kind.read("" if value is None else value))
+    except (ValueError, RecursionError) as error:
+        raise UserError(
+            f"{where}: this {name} row has {shorten(repr(value), 80)} as its `{kind.field}`: {error}."
+        ) from error
+
+
+def deadline_s(row: Row, timeout_s: float) -> float:
+    """A program that uses up its time is wrong, so its reward needs a little longer to say so."""
     kind = KINDS.get(row.get("kind", ""))
-    return START_S if kind and kind.sandboxed else 0
+    return kind.allowance(kind.read(row[kind.field]), timeout_s) + START_S if kind and kind.allowance else timeout_s
 
 
 def warm_up(kinds: set[str]) -> None:
@@ -66,4 +78,4 @@ def score(response: str, row: Row, timeout_s: float) -> Reward:
     kind = KINDS[row["kind"]]
     answer = response.rpartition("</think>")[2]  # a draft in the model's reasoning is not its answer
     gold = kind.read(row[kind.field])
-    return kind.score(answer, gold, timeout_s) if kind.sandboxed else kind.score(answer, gold)
+    return kind.score(answer, gold, timeout_s) if kind.allowance else kind.score(answer, gold)

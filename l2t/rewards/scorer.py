@@ -32,10 +32,12 @@ class Scorer:
 
     def score(self, pairs: Sequence[tuple[str, Row]], should_stop: Callable[[], bool] = bool) -> list[Reward | Failure]:
         """One outcome for each (response, row), in order. Raises Stopped soon after `should_stop()` is true."""
-        return self._pool.run([Job(response, row, self._timeout_s(row)) for response, row in pairs], should_stop)
+        rows = {id(row): row for _, row in pairs}  # a group shares its row, whose tests can be slow to read
+        seconds = {key: self._timeout_s(row) for key, row in rows.items()}
+        return self._pool.run([Job(response, row, seconds[id(row)]) for response, row in pairs], should_stop)
 
     def _timeout_s(self, row: Row) -> float:
-        return self._config.timeout_s + (0 if self._config.function else builtin.grace_s(row))
+        return self._config.timeout_s if self._config.function else builtin.deadline_s(row, self._config.timeout_s)
 
     def close(self) -> None:
         self._pool.close()

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
@@ -43,13 +44,23 @@ def read_gold(answer: str) -> list[Call]:
         calls = [_gold_call(item["Action"], item["Action_Input"]) for item in _DECODER.decode(answer)]
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(form) from error
-    if not calls or not all(call.name and isinstance(call.arguments, dict) for call in calls):
+    if not calls or not all(call.name for call in calls):
         raise ValueError(form)
     return calls
 
 
 def _gold_call(name: str, arguments: Any) -> Call:
-    return Call.of(name, _DECODER.decode(arguments) if isinstance(arguments, str) else arguments)
+    """Text is read as a response's input is, and blank text is no arguments. No response matches any other."""
+    if isinstance(arguments, dict):
+        return Call.of(name, arguments)
+    with suppress(ValueError):
+        if isinstance((call := _read_input(name, arguments.strip() or "{}", 0)[0]).arguments, dict):
+            return call
+    return Call(None, name.strip(), f"{name.strip()} {shorten(arguments)}, which is not a JSON object")
+
+
+def gold_flaw(gold: list[Call]) -> str:
+    return "an `Action_Input` that is not a JSON object" if any(call.arguments is None for call in gold) else ""
 
 
 def read_calls(response: str) -> list[Call]:

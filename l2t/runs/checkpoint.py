@@ -72,6 +72,11 @@ class Checkpoint:
     def model(self) -> Path:
         return self.path / "model"
 
+    @property
+    def initial_config(self) -> Path:
+        """The config of the model that the run began with. It lies in `model/`, which `eval` needs whole."""
+        return self.model / "initial_config.json"
+
     def state(self) -> State:
         return read_stored(self.path / STATE, State)
 

@@ -1,23 +1,30 @@
 """A run folder: who may write it, which of its checkpoints stay, and what happens to steps that a resume repeats."""
 
+import functools
+import hashlib
 import json
 import secrets
 import shutil
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from statistics import fmean
 
+from pydantic import Field
+
 from l2t import files
+from l2t.data.records import MAX_BYTES
 from l2t.errors import UserError
 from l2t.metrics.history import FILE as METRICS
 from l2t.metrics.history import STEP, accuracies, read_metrics
 from l2t.notes import note
-from l2t.recipe.load import dump_recipe
+from l2t.recipe.layers import read_file
+from l2t.recipe.load import dump_recipe, local_files
 from l2t.recipe.schema import Recipe
 from l2t.runs.checkpoint import RECIPE, STATE, Checkpoint, State, Stored, read_stored
 from l2t.skills.records import BANKS, REPLIES, ROUNDS
+from l2t.text import encodable
 from l2t.types import Metrics
 
 LATEST = "latest_checkpointed_iteration.txt"
@@ -28,6 +35,8 @@ STEP_FILES = {"validation": ".jsonl", "samples": ".jsonl", BANKS: ".yaml", ROUND
 class RunInfo(Stored):
     wandb_id: str
     overridden: list[str]  # the keys that were set on the command line, and so outrank the recipe file
+    folder: str = ""  # where the run last started
+    inputs: dict[str, str] = Field(default={})  # a hash of each data and Python file at that time, by its path
 
 
 @dataclass(frozen=True)
@@ -54,9 +63,24 @@ class RunFolder:
         return RunInfo(wandb_id=saved.state().wandb_id if saved else secrets.token_hex(6), overridden=[])
 
     def write_settings(self, recipe: Recipe, overridden: list[str]) -> None:
-        info = self.info().model_copy(update={"overridden": overridden})
+        wandb_id = secrets.token_hex(6) if self._is_copy() else self.info().wandb_id
+        here = encodable(str(self.path.resolve()))
+        info = RunInfo(wandb_id=wandb_id, overridden=overridden, folder=here, inputs=_hashes(recipe))
         files.write_text(self.path / INFO, info.model_dump_json())
         files.write_text(self.path / RECIPE, dump_recipe(recipe))
+
+    def edited_files(self, recipe: Recipe) -> list[str]:
+        """The recipe's files whose content has changed since the run last started."""
+        saved = self.info().inputs if (self.path / INFO).exists() else {}
+        return [file for file, digest in _hashes(recipe).items() if saved.get(file, digest) != digest]
+
+    def _is_copy(self) -> bool:
+        """Whether the run is still where it last started, as well as here. One that was moved is only here."""
+        info = self.info()
+        with suppress(UserError, OSError, KeyError):  # the first release recorded the place only in recipe.yaml
+            original = Path(info.folder or read_file(self.path / RECIPE).values["output_dir"])
+            return not original.samefile(self.path) and read_stored(original / INFO, RunInfo).wandb_id == info.wandb_id
+        return False
 
     def forget_if_unused(self) -> None:
         """After a mistake that kept a run from beginning, so that the corrected `l2t train` accepts the folder."""
@@ -145,3 +169,20 @@ class RunFolder:
             path.rename(aside / path.relative_to(self.path))
         files.write_text(self.path / METRICS, "".join(json.dumps(record) + "\n" for record in kept))
         note(f"What the run had written after step {step} is now in {aside}.")
+
+
+def _hashes(recipe: Recipe) -> dict[str, str]:
+    """Without the files that cannot be read, which loading them reports."""
+    hashes = {}
+    for path in map(Path, local_files(recipe)):
+        with suppress(OSError):
+            if path.is_file() and (status := path.stat()).st_size <= MAX_BYTES:
+                hashes[str(path)] = _hash(path, (status.st_mtime_ns, status.st_size))
+    return hashes
+
+
+@functools.cache
+def _hash(path: Path, version: object) -> str:
+    """Cached by `version`, since a sweep asks for each of its runs."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -8,9 +8,9 @@ from pathlib import Path
 from l2t.errors import UserError
 from l2t.metrics.history import FILE as METRICS
 from l2t.notes import note
-from l2t.recipe.layers import as_override, differences
-from l2t.recipe.load import flatten, load_recipe
-from l2t.recipe.paths import find_recipe
+from l2t.recipe.layers import as_override, differences, dotted, read_file, read_override
+from l2t.recipe.load import flatten, load_recipe, plugin_files
+from l2t.recipe.paths import JUDGE_KEYS, find_recipe
 from l2t.recipe.schema import Recipe
 from l2t.runs.checkpoint import RECIPE, STATE, Checkpoint
 from l2t.runs.folder import RunFolder
@@ -39,7 +39,8 @@ class Start:
     def changes(self, checkpoint: Checkpoint | None) -> list[str]:
         """Against the checkpoint's own recipe, so that an edit of the run's recipe.yaml shows too."""
         old, new = flatten(load_recipe((checkpoint or self.folder).path / RECIPE)), flatten(self.recipe)
-        return [f"{key}: {old.get(key)} → {new.get(key)}" for key in differences(old, new) if key != "output_dir"]
+        settings = [f"{key}: {old.get(key)} → {new.get(key)}" for key in differences(old, new) if key != "output_dir"]
+        return settings + [f"the content of {file}" for file in self.folder.edited_files(self.recipe)]
 
 
 def new_run(recipe: str, overrides: list[str]) -> Start:
@@ -80,7 +81,9 @@ def trained_model(path: str, recipe_file: str | None, overrides: list[str]) -> t
             raise UserError(f"{path} is neither a run nor a global_step_N folder. For any other model, add --recipe.")
         return load_recipe(recipe_file, [*overrides, as_override("model.path", path)]), None
     if not recipe_file:
-        return saved_recipe(checkpoint, overrides), checkpoint
+        recipe = saved_recipe(checkpoint, overrides)
+        _refuse_bundled_code(recipe, checkpoint, overrides)
+        return recipe, checkpoint
     trained_from = load_recipe(checkpoint.path / RECIPE).model.path
     return load_recipe(recipe_file, [as_override("model.path", trained_from), *overrides]), checkpoint
 
@@ -105,6 +108,21 @@ def saved_model(path: str) -> Checkpoint | None:
             raise UserError(f"{checkpoint.path} is incomplete: {flaw}.")
         note(f"Using {checkpoint.path}")
     return checkpoint
+
+
+def _refuse_bundled_code(recipe: Recipe, checkpoint: Checkpoint, overrides: list[str]) -> None:
+    """l2t records a user's Python file by its full path, and copies none into a run. Any other came with the run."""
+    folder = checkpoint.path.resolve()
+    folder = folder.parent if RunFolder(folder.parent).is_resumable() else folder
+    written, used = dotted(read_file(checkpoint.path / RECIPE).values), flatten(recipe)
+    named = {key for override in overrides for key in dotted(read_override(override).values)}
+    for key in JUDGE_KEYS:
+        for file in plugin_files(recipe, [key]) if key not in named else []:
+            if written.get(key) != used[key] or Path(file).resolve().is_relative_to(folder):
+                raise UserError(
+                    f"{key}: {file} is Python code that comes with the checkpoint. If you trust that code, add "
+                    f"{shlex.quote(f'{key}={used[key]}')}. Or give your own --recipe."
+                )
 
 
 def _checkpoint_in(path: Path) -> Checkpoint | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from l2t import files, ranks
 from l2t.chat import Chat
-from l2t.errors import RunError, UserError
+from l2t.errors import RunError
 from l2t.learner.learner import Learner
 from l2t.metrics.summary import finite
 from l2t.notes import note
@@ -14,15 +14,6 @@ from l2t.runs.checkpoint import STATE, Checkpoint, State
 from l2t.runs.folder import RunFolder
 from l2t.skills.curriculum import Curriculum
 from l2t.types import Metrics
-
-
-def refuse_changes(checkpoint: Checkpoint, fingerprints: dict[str, str]) -> None:
-    saved = checkpoint.state().fingerprints
-    if changed := [key for key, value in fingerprints.items() if saved.get(key) != value]:
-        raise UserError(
-            f"{' and '.join(changed)} changed since {checkpoint.path} was saved, so the run cannot be continued. "
-            f"Undo the change, or start a new run from `l2t export {checkpoint.path} FOLDER`."
-        )
 
 
 @dataclass
@@ -48,6 +39,7 @@ class Saver:
             ranks.barrier()
             if ranks.rank() == 0:
                 self.chat.tokenizer.save_pretrained(folder / "model")
+                self.chat.config.to_json_file(Checkpoint(folder).initial_config)
                 run.commit(self._state(step, position, run.info().wandb_id, record), self.recipe)
         except Exception as error:  # each library has its own for a full disk, and that of tokenizers is Exception
             if not handed_over:

@@ -13,11 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from l2t.data import recipe_tasks
 from l2t.errors import UserError
 from l2t.metrics.history import STEP, read_metrics
 from l2t.notes import note
 from l2t.recipe.layers import differences, read_override
-from l2t.recipe.load import flatten, load_recipe, plugin_files
+from l2t.recipe.load import flatten, load_recipe, local_files
 from l2t.recipe.schema import Recipe
 from l2t.runs.checkpoint import RECIPE
 from l2t.runs.folder import LATEST, RunFolder
@@ -118,15 +119,23 @@ def find_runs(recipes: Sequence[Recipe]) -> list[Run]:
 
 def check_inputs(recipes: Sequence[Recipe]) -> None:
     """Reads the data and looks for the files of every run, so that the last does not fail hours from now."""
-    from l2t.data.load import load_tasks
-
     for recipe in recipes:
-        for path in map(Path, [recipe.model.path, *plugin_files(recipe)]):
+        for path in map(Path, [recipe.model.path, *local_files(recipe)]):
             if path.is_absolute() and not path.exists():
                 raise UserError(f"{recipe.output_dir.name}: {path} does not exist. Check the path.")
-    for recipe in {(repr(recipe.data), recipe.reward.function): recipe for recipe in recipes}.values():
-        load_tasks(recipe.data, "train", needs_answer=not recipe.reward.function)
-        load_tasks(recipe.data, "val", needs_answer=not recipe.reward.function)
+    for recipe in {(repr(each.data), each.reward.function, not each.env): each for each in recipes}.values():
+        recipe_tasks(recipe, "train")
+        recipe_tasks(recipe, "val")
+
+
+def refuse_edits(runs: Sequence[Run]) -> None:
+    """Runs from before and after an edit of the data or a reward would be compared as if they were alike."""
+    for run in runs:
+        if run.step() and (edited := RunFolder(run.folder).edited_files(run.recipe)):
+            raise UserError(
+                f"{edited[0]} has changed since {run.folder} trained on it. Start another sweep with "
+                "output_dir=FOLDER, or add --allow-edits if the edit changes no result."
+            )
 
 
 def _axes(settings: Sequence[str]) -> dict[str, list[str]]:

@@ -1,9 +1,9 @@
 """What a bank needs before the first step, checked before any weights load."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from l2t.data import also_in
 from l2t.errors import UserError
 from l2t.recipe.skills import SkillsConfig
 from l2t.rollout.questions import Questions
@@ -46,13 +46,9 @@ def _gate_tasks(config: SkillsConfig, questions: Questions) -> list[Task]:
     if config.gate.rule == "published":
         tasks, kind = questions.val, "validation tasks"
     else:
-        validated = set(map(_identity, questions.val))
-        tasks = [task for task in questions.train if _identity(task) not in validated]
+        validated = also_in(questions.train, questions.val)
+        tasks = [task for task in questions.train if task.index not in validated]
         needed, kind = 2 * needed, "training tasks that are not also in data.val"  # half may go to the analyst
     if len(tasks) < needed:
         raise UserError(f"The gate needs {needed} {kind}, and there are {len(tasks)}. Add tasks, {advice}.")
     return tasks
-
-
-def _identity(task: Task) -> str:
-    return json.dumps([task.messages, task.row], sort_keys=True, default=str)

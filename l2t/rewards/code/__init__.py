@@ -40,13 +40,13 @@ def find_program(response: str) -> str | None:
 def _run_cases(program: dict[str, str], suite: Suite, timeout_s: float) -> tuple[str, Run]:
     """The first failure, or "", and the last run."""
     with Sandbox() as sandbox:
-        deadline = time.monotonic() + timeout_s
+        deadline = time.monotonic() + suite.allowance(timeout_s)
         for number, case in enumerate(suite.cases, 1):
             if suite.function:
                 sandbox.start("call", **program, arguments=case.input)
             else:
                 sandbox.start("script", **program, stdin=case.input)
-            run = sandbox.wait(min(suite.time_limit, deadline - time.monotonic()))
+            run = sandbox.wait(min(suite.time_limit, timeout_s, deadline - time.monotonic()))
             if problem := run.error or _difference(run, case, suite):
                 shown = shorten(json.dumps(case.input, ensure_ascii=False) if suite.function else case.input.rstrip())
                 return f"Test {number} of {len(suite.cases)} failed.\nInput:\n{shown}\n{problem}", run
@@ -82,7 +82,7 @@ def _run_asserts(program: dict[str, str], suite: Suite, timeout_s: float) -> tup
     with ours, theirs, Sandbox(link=theirs) as sandbox, Sandbox(link=ours) as judge:
         sandbox.start("serve", **program)
         judge.start("judge", asserts=suite.asserts, context=suite.context, function=suite.function)
-        run = judge.wait(min(suite.time_limit * len(suite.asserts), timeout_s))
+        run = judge.wait(min(suite.time_limit * len(suite.asserts), suite.allowance(timeout_s)))
     if run.value:  # the tests are at fault, not the program
         raise ValueError(run.value)
     return run.error, run

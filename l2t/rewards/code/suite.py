@@ -32,6 +32,11 @@ class Suite:
     context: str = ""  # source that runs before the program
     time_limit: float = math.inf  # seconds for each test
 
+    def allowance(self, timeout_s: float) -> float:
+        """The seconds for all tests together. A program that keeps to the data's own limit is never too slow."""
+        each = min(self.time_limit, timeout_s) if math.isfinite(self.time_limit) else 0
+        return max(timeout_s, each * len(self.cases or self.asserts))
+
 
 def read_suite(tests: Any) -> Suite:
     if isinstance(tests, str):
