@@ -50,8 +50,7 @@ def test_the_documented_and_the_shipped_bank_load(tmp_path):
 
 
 def test_the_documented_adapter_calls_a_reward_as_verl_does(tmp_path):
-    (tmp_path / "adapter.py").write_text(example("verl.md", "# adapter.py"))
-    (tmp_path / "my_reward.py").write_text("compute_score = dict")
+    (tmp_path / "my_reward.py").write_text("compute_score = dict\n" + example("verl.md", "def score"))
     row = {"data_source": "sums", "reward_model": {"ground_truth": "42"}}
-    called = load_plugin(f"{tmp_path}/adapter.py:score", "reward.function")("#### 42", row)
+    called = load_plugin(f"{tmp_path}/my_reward.py:score", "reward.function")("#### 42", row)
     assert called == {"data_source": "sums", "solution_str": "#### 42", "ground_truth": "42", "extra_info": None}
