@@ -60,7 +60,7 @@ class Scripted:
     def __init__(self, chat, reply):
         self.chat, self.reply, self.batches, self.turns = chat, reply, [], {}
 
-    def sample(self, requests, should_stop=bool):
+    def sample(self, requests, should_stop=bool, continues=False):
         self.batches.append(requests)
         return [[self._complete(request)] for request in requests]
 
@@ -98,7 +98,7 @@ def tasks(count):
     return [Task(n, "toy", [], {"n": n}, f"rows:{n}") for n in range(count)]
 
 
-def play(chat, reply, *overrides, env=Echo, groups=1, samples=1, validation=False, should_stop=bool):
+def play(chat, reply, *overrides, env=Echo, groups=1, samples=1, validation=False, should_stop=bool, continues=False):
     """The groups, and the sampler."""
     sampler = Scripted(chat, reply)
     rollouts = Rollouts(recipe_with(*overrides), chat, sampler, env, should_stop)

@@ -10,8 +10,9 @@ from transformers import GenerationConfig, TopPLogitsWarper
 
 from l2t.errors import RunError, Stopped
 from l2t.learner.models import merged_weights
-from l2t.rollout import decoding, shared_decoder
+from l2t.rollout import decoding, prefixes, shared_decoder
 from l2t.rollout.draw import draw
+from l2t.rollout.packed_linear import can_pack, pack_linears
 from l2t.rollout.sampler import EngineSettings, Request
 from l2t.rollout.transformers_engine import TransformersSampler
 from l2t.types import End
@@ -125,11 +126,12 @@ def test_any_schedule_draws_the_same_samples(llama, shapes, pass_tokens, budget)
     requests = [Request(prompt, samples, 10 * i, limit) for i, (prompt, samples, limit) in enumerate(shapes)]
     expected = engine.sample(requests)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(shared_decoder, "PASS_TOKENS", pass_tokens)
-        patch.setattr(shared_decoder, "CPU_QUERIES", 4)
+        patch.setattr(prefixes, "PASS_TOKENS", pass_tokens)
+        patch.setattr(prefixes, "CPU_QUERIES", 4)
         patch.setattr(shared_decoder, "GROWTH", 3)
         patch.setattr(decoding, "RESERVED_TOKENS", 2)
         patch.setattr(engine, "cache_tokens", budget)
+        patch.setattr(engine.prefixes, "limit", budget // 2)
         results = engine.sample(requests)
     assert tokens_of(results) == tokens_of(expected)
     assert errors(model, requests, results).max() < 1e-4
@@ -161,6 +163,40 @@ def test_shared_and_finished_tokens_are_not_computed(llama):
     with engine.model.register_forward_pre_hook(lambda module, arguments: computed.append(arguments[0].numel())):
         results = engine.sample([Request([*range(3, 53), 60 + i], 4, 10 * i, 20) for i in range(3)])
     assert sum(computed) == 50 + 3 + sum(len(tokens) - 1 for group in tokens_of(results) for tokens in group)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3"])
+def test_a_later_turn_reads_only_its_new_tokens(tmp_path, architecture):
+    model = tiny_model(architecture)
+    engine = start(tmp_path, model)
+    first = [Request([*range(3, 53), 60 + i], 1, i, 1) for i in range(3)]
+    later = [replace(request, prompt=[*request.prompt, 7, 8, 9]) for request in first]
+    computed = []
+    engine.model.register_forward_pre_hook(lambda module, arguments: computed.append(arguments[0].numel()))
+    engine.sample(first)
+    assert errors(model, later, engine.sample(later, continues=True)).max() < 1e-4
+    engine.sample(later)
+    changed = tiny_model(architecture, seed=1)
+    engine.load_weights(changed.named_parameters())
+    assert errors(changed, later, engine.sample(later, continues=True)).max() < 1e-4
+    assert computed == [53, 9, 62, 62]
+
+
+def test_an_interrupted_prompt_is_not_remembered(llama):
+    model, engine = llama
+    with pytest.raises(Stopped):
+        engine.sample(REQUESTS, lambda: True)
+    assert errors(model, REQUESTS, engine.sample(REQUESTS, continues=True)).max() < 1e-4
+
+
+@pytest.mark.skipif(not can_pack(torch.device("cpu"), torch.float32), reason="needs oneDNN on x86")
+def test_joined_projections_follow_their_own_inputs():
+    layer = torch.nn.ModuleDict({name: torch.nn.Linear(8, 4) for name in ("q_proj", "k_proj")})
+    plain, (a, b) = dict(layer), torch.randn(2, 3, 8)
+    for name, [packed] in pack_linears(layer).items():
+        packed.load(name, plain[name.removesuffix(".weight")].weight)
+    for name, inputs in [("q_proj", a), ("k_proj", b), ("q_proj", b), ("q_proj", b), ("k_proj", a)]:
+        torch.testing.assert_close(layer[name](inputs), plain[name](inputs))
 
 
 def test_ends_and_limits(tmp_path):

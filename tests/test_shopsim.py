@@ -56,7 +56,7 @@ def play(server, tiny):
     chat = Chat(ModelConfig(path=tiny()))
 
     def run(before_round=list, should_stop=bool, **settings):
-        def sample(requests):
+        def sample(requests, continues):
             before_round()
             prompts = [chat.decode(request.prompt) for request in requests]
             assert not any(SECRET in prompt for prompt in prompts)

@@ -28,12 +28,13 @@ class Rounds:
     """Serves one call of `play`."""
 
     rules: Rules
-    sample: Callable[[list[Request]], list[list[Completion]]]
+    sample: Callable[[list[Request], bool], list[list[Completion]]]  # with whether an earlier round has sampled
     should_stop: Callable[[], bool] = bool
     in_step: bool = False  # every rank must call `sample` equally often
     clock: Stopwatch = field(default_factory=Stopwatch)
     waiting: deque[Game] = field(default_factory=deque)
     live: list[Game] = field(default_factory=list)
+    begun: bool = False
     crowded: bool = False  # a `start` has been kept waiting, perhaps for a slot that a live episode holds
 
     def play(self, tasks: list[Task], seeds: list[int]) -> list[Group]:
@@ -63,7 +64,8 @@ class Rounds:
     def _sample_turns(self) -> None:
         requests = {game: game.awaits for game in self.live if isinstance(game.awaits, Request)}
         start = time.perf_counter()
-        drawn = self.sample(list(requests.values()))
+        drawn = self.sample(list(requests.values()), self.begun)
+        self.begun = True
         seconds = time.perf_counter() - start
         for game, [completion] in zip(requests, drawn, strict=True):
             game.episode.gen_seconds += seconds

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 from l2t.envs import EnvFactory, Opening
 from l2t.envs.session import EnvFault, Session
-from l2t.metrics.terminal import inert
 from l2t.notes import note
 from l2t.recipe.envs import EnvConfig
 from l2t.rollout.calls import FormatError
@@ -79,7 +78,7 @@ class Game:
             if self.session.opened.done():
                 yield closed  # so that a server's slot is free before another episode asks for it
         except EnvFault as fault:
-            note(inert(f"The environment failed to close: {fault}"))
+            note(f"The environment failed to close: {fault}")
 
     def _turns(self, opening: Opening) -> Script[tuple[End, Reward | None]]:
         episode, dialogue, limit = self.episode, self.rules.dialogue, self.rules.max_tokens

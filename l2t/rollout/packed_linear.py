@@ -6,25 +6,51 @@ operators, the ones that `torch.compile` emits for frozen weights.
 """
 
 import platform
+from collections import defaultdict
 
 import torch
 from torch import Tensor, nn
 
 TYPICAL_ROWS = 32  # guides oneDNN's choice of layout; any number of rows works
+JOINED = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}  # these usually get the same input
+
+
+class Packed:
+    """One product for several layers, computed when the first of them is called with a new input."""
+
+    def __init__(self, linears: list[nn.Linear], names: list[str]) -> None:
+        self.names, self.sizes = names, [linear.out_features for linear in linears]
+        self.dtype = linears[0].weight.dtype
+        self.release()
+
+    def release(self) -> None:
+        self.parts: dict[str, Tensor] = {}
+        self.weight: Tensor | None = None
+        self.inputs: Tensor | None = None
+        self.outputs: dict[int, Tensor] = {}
+
+    def load(self, name: str, weight: Tensor) -> None:
+        self.parts[name] = weight.detach().to("cpu", self.dtype, copy=len(self.names) > 1)
+        if len(self.parts) == len(self.names):
+            dense = torch.cat([self.parts.pop(name) for name in self.names])
+            self.weight = torch.ops.mkldnn._reorder_linear_weight(dense, TYPICAL_ROWS)
+
+    def output(self, member: int, inputs: Tensor) -> Tensor:
+        if inputs is not self.inputs or member not in self.outputs:
+            joined = torch.ops.mkldnn._linear_pointwise.default(inputs, self.weight, None, "none", [], "")
+            self.outputs = dict(enumerate(joined.split_with_sizes(self.sizes, -1)))
+        self.inputs = inputs if len(self.outputs) > 1 else None
+        return self.outputs.pop(member)
 
 
 class PackedLinear(nn.Module):
-    def __init__(self, linear: nn.Linear) -> None:
+    def __init__(self, packed: Packed, member: int, bias: Tensor | None) -> None:
         super().__init__()
-        self.bias = linear.bias
-        self.dtype = linear.weight.dtype
-
-    def load(self, weight: Tensor) -> None:
-        dense = weight.detach().to("cpu", self.dtype).contiguous()
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(dense, TYPICAL_ROWS)
+        self.packed, self.member, self.bias = packed, member, bias
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise.default(inputs, self.weight, self.bias, "none", [], "")
+        output = self.packed.output(self.member, inputs)
+        return output if self.bias is None else output + self.bias
 
 
 def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
@@ -37,14 +63,19 @@ def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
     return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-def pack_linears(model: nn.Module) -> dict[str, list[PackedLinear]]:
-    """Replace the projections and the head. Returns the new layers by the name of the parameter that each needs."""
+def pack_linears(model: nn.Module) -> dict[str, list[Packed]]:
+    """Replace the projections and the head. Returns what holds their weights, by the name of each parameter."""
     names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
-    packed: dict[str, list[PackedLinear]] = {}
-    for path, module in list(model.named_modules()):
+    families: dict[tuple[str, str, int], dict[str, nn.Linear]] = defaultdict(dict)
+    for path, module in model.named_modules():
         # Other linear layers, such as routers, may have their weight read by their parent.
         if type(module) is nn.Linear and path.endswith(("_proj", "lm_head")):
-            layer = PackedLinear(module)
-            model.set_submodule(path, layer)
-            packed.setdefault(names[module.weight], []).append(layer)
-    return packed
+            parent, _, leaf = path.rpartition(".")
+            families[parent, JOINED.get(leaf, leaf), module.in_features][path] = module
+    holders: dict[str, list[Packed]] = defaultdict(list)
+    for family in families.values():
+        packed = Packed(list(family.values()), [names[linear.weight] for linear in family.values()])
+        for member, (path, linear) in enumerate(family.items()):
+            model.set_submodule(path, PackedLinear(packed, member, linear.bias))
+            holders[names[linear.weight]].append(packed)
+    return dict(holders)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from l2t.chat import Chat
-from l2t.data import fingerprint, load_tasks
+from l2t.data import fingerprint, recipe_tasks
 from l2t.errors import UserError
 from l2t.notes import note
 from l2t.recipe.schema import Recipe
@@ -22,10 +22,7 @@ class Questions:
 
     @classmethod
     def load(cls, recipe: Recipe, with_train: bool = True) -> "Questions":
-        asked = recipe.env is None
-        needs_answer = asked and recipe.reward.function is None
-        load = functools.partial(load_tasks, recipe.data, needs_answer=needs_answer, needs_prompt=asked)
-        return cls(load("train") if with_train else [], load("val"))
+        return cls(recipe_tasks(recipe, "train") if with_train else [], recipe_tasks(recipe, "val"))
 
     def fingerprints(self) -> dict[str, str]:
         return {"data.train": fingerprint(self.train), "data.val": fingerprint(self.val)}

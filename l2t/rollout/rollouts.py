@@ -118,9 +118,9 @@ class Rollouts:
         else:
             raise RunError(f"the reward failed on all {len(failures)} samples. The first time:\n{failures[0].reason}")
 
-    def _sample(self, requests: list[Request]) -> list[list[Completion]]:
+    def _sample(self, requests: list[Request], continues: bool = False) -> list[list[Completion]]:
         with memory_advice("sampling", SAMPLING_ADVICE):
-            return self.sampler.sample(requests, self.should_stop)
+            return self.sampler.sample(requests, self.should_stop, continues)
 
     def _rounds(self, factory: EnvFactory, like: Request, validation: bool, clock: Stopwatch) -> Rounds:
         assert self.recipe.env

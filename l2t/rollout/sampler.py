@@ -54,10 +54,13 @@ class Sampler(Protocol):
         producing them may involve every rank, the engine must exhaust the iterable.
         """
 
-    def sample(self, requests: list[Request], should_stop: Callable[[], bool] = bool) -> list[list[Completion]]:
+    def sample(
+        self, requests: list[Request], should_stop: Callable[[], bool] = bool, continues: bool = False
+    ) -> list[list[Completion]]:
         """The completions of each request, of which there may be none. Raises `Stopped` soon after `should_stop()`.
 
-        The result depends only on the weights and the requests, never on earlier calls.
+        With `continues`, the prompts extend those of earlier calls, so the engine keeps what it has cached of them.
+        The result depends only on the weights and on the requests since the last call without it.
         """
 
     def sleep(self) -> None:

@@ -1,114 +1,29 @@
 """Decoding that keeps one copy of each prompt's keys and values, and reads it once for all the prompt's samples.
 
-The model runs without a Transformers cache. Its attention layers call back into this module, which holds the cache.
-
 Shapes: G prompts of up to P tokens, B rows with T tokens of their own, at most S rows to a prompt, H key heads
 with Q query heads each, and D numbers to a head.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
-from itertools import takewhile
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface, DynamicCache, PreTrainedModel
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from torch import Tensor
+from transformers import PreTrainedModel
 
 from l2t.rollout.decoding import fill_gaps
+from l2t.rollout.prefixes import Prefixes
+from l2t.rollout.sharing import Call
 
-ATTENTION = "l2t_sampling"
-PASS_TOKENS = 1024  # prompt tokens in one forward pass
-CPU_QUERIES = 64  # prompt tokens that attend together; the CPU kernel hardly skips the keys that a mask hides
-GROWTH = 64  # tokens by which the rows' cache grows
-UNSUPPORTED = ("softcap", "s_aux", "position_bias")  # options of an attention layer that change its scores
-
-
-@dataclass(frozen=True, slots=True)
-class Call:
-    """What one attention layer asks for. The tensors are [batch, heads, tokens, D]."""
-
-    layer: int
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    scale: float
-    window: int | None
-    supported: bool
-
-
-def _attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
-) -> tuple[Tensor, None]:
-    scale = options.get("scaling") or query.shape[-1] ** -0.5
-    supported = attention_mask is None and all(options.get(name) is None for name in UNSUPPORTED)
-    call = Call(getattr(module, "layer_idx", -1), query, key, value, scale, options.get("sliding_window"), supported)
-    return options["l2t_attend"](call), None
-
-
-AttentionInterface.register(ATTENTION, _attention)
-
-
-def caches_only_keys(model: PreTrainedModel) -> bool:
-    """Whether its cache is keys and values, with no recurrent or compressed state."""
-    layers = DynamicCache(config=model.config).layers
-    return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
-
-
-def enable_sharing(model: PreTrainedModel) -> int | None:
-    """Switch the model to this module's attention, if each of its layers is full or sliding softmax attention.
-
-    Returns the bytes of cache that a token then takes, or None if the model is left as it was.
-    """
-    chunked = getattr(model.config, "attention_chunk_size", None)
-    if chunked or not model.is_backend_compatible() or not caches_only_keys(model):
-        return None
-    calls = []
-
-    def record(call: Call) -> Tensor:
-        calls.append(call)
-        return call.query.new_zeros(1, 1, call.query.shape[1], call.value.shape[-1])
-
-    # A trial pass shows what the layers really ask for. Its numbers do not matter, so it needs no weights.
-    original = model.config._attn_implementation
-    model.set_attn_implementation(ATTENTION)
-    with torch.no_grad():
-        model(torch.zeros(1, 1, dtype=torch.long, device=model.device), use_cache=False, l2t_attend=record)
-    windows = [getattr(layer, "sliding_window", None) for layer in DynamicCache(config=model.config).layers]
-    asked = [(call.layer, call.window) for call in calls]
-    if calls and all(call.supported for call in calls) and asked == list(enumerate(windows)):
-        return sum(tensor.nbytes for call in calls for tensor in _new_cache(call, 1, 1))
-    model.set_attn_implementation(original)
-    return None
-
-
-def _new_cache(call: Call, rows: int, tokens: int) -> list[Tensor]:
-    """Keys and values, [rows, H, tokens, D]. The keys lie transposed, since `bmm` would copy a slice of them if not."""
-    _, heads, _, size = call.key.shape
-    # Scores need float32, and only CUDA multiplies narrower matrices into that.
-    keys = call.key.new_zeros(rows, heads, size, tokens, dtype=call.key.dtype if call.key.is_cuda else torch.float32)
-    return [keys.mT, call.value.new_zeros(rows, heads, tokens, call.value.shape[-1])]
-
-
-@dataclass(frozen=True)
-class Span:
-    """Tokens of one prompt that a pass computes."""
-
-    prompt: int
-    start: int
-    stop: int
-    inherits: bool  # whether the tokens before `start` have yet to be copied from the prompt before
+GROWTH = 16  # tokens by which the rows' cache grows
 
 
 class SharedDecoder:
     """The `Decoder` of a model that `enable_sharing` has accepted."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        self.model = model
-        self.device = model.device
+    def __init__(self, model: PreTrainedModel, prefixes: Prefixes) -> None:
+        self.model, self.prefixes = model, prefixes
+        self.device, self.dtype = model.device, model.dtype
         self.prompt_cache: dict[int, list[Tensor]] = {}  # each layer's keys and values, [G, H, P, D]
         self.row_cache: dict[int, list[Tensor]] = {}  # the same, [B, H, T or more, D]
         self.lengths: list[int] = []  # [G]
@@ -120,20 +35,8 @@ class SharedDecoder:
     def prefill(self, prompts: list[list[int]], check: Callable[[], None]) -> Tensor:
         self.lengths = [len(prompt) for prompt in prompts]
         self.owners = list(range(len(prompts)))
-        logits = []
-        for spans in _passes(prompts):
-            check()
-            places = [(span.prompt, i) for span in spans for i in range(span.start, span.stop)]
-            ends = [n for n, (prompt, i) in enumerate(places) if i == self.lengths[prompt] - 1]
-            output = self.model(
-                self._tensor([prompts[prompt][i] for prompt, i in places])[None],
-                position_ids=self._tensor([i for _, i in places])[None],
-                logits_to_keep=self._tensor(ends or [0]),
-                use_cache=False,
-                l2t_attend=partial(self._attend_prompts, spans),
-            )
-            logits.append(output.logits[0, : len(ends)])
-        return torch.cat(logits)
+        logits, self.prompt_cache = self.prefixes.read(prompts, check)
+        return logits
 
     def step(self, rows: list[int], tokens: Tensor) -> Tensor:
         if self.steps == 0 or rows != list(range(len(self.owners))):
@@ -174,48 +77,33 @@ class SharedDecoder:
         for tensors in cache.values():
             for i, tensor in enumerate(tensors):
                 if moves:
-                    dense = tensor if tensor.is_contiguous() else tensor.mT  # so that whole rows move as blocks
-                    dense.index_copy_(0, targets, dense.index_select(0, sources))
+                    tensor.index_copy_(0, targets, tensor.index_select(0, sources))
                 tensors[i] = tensor[: len(kept)]
 
-    def _attend_prompts(self, spans: list[Span], call: Call) -> Tensor:
-        if call.layer not in self.prompt_cache:
-            self.prompt_cache[call.layer] = _new_cache(call, len(self.lengths), max(self.lengths))
-        cache = self.prompt_cache[call.layer]
-        sizes = [span.stop - span.start for span in spans]
-        outputs: list[Tensor] = []
-        parts = (tensor.split(sizes, 2) for tensor in (call.query, call.key, call.value))
-        for span, query, *news in zip(spans, *parts, strict=True):
-            for stored, new in zip(cache, news, strict=True):
-                if span.inherits:
-                    stored[span.prompt, :, : span.start] = stored[span.prompt - 1, :, : span.start]
-                stored[span.prompt, :, span.start : span.stop] = new[0]
-            if span.start:
-                news = [stored[span.prompt, None, :, : span.stop].to(query.dtype).contiguous() for stored in cache]
-            outputs += _attend_causally(query, news[0], news[1], call.scale, call.window)
-        return torch.cat(outputs, 1)
-
     def _attend_rows(self, call: Call) -> Tensor:
-        """Attend to each row's own tokens and to its prompt apart, and weigh the two by their shares of the softmax."""
+        """One softmax over a row's prompt and its own tokens. Caches are read whole, since a slice would be copied."""
         rows, heads, _, size = call.key.shape
-        first = max(0, self.steps - call.window) if call.window else 0
-        key, value = (stored[:, :, first : self.steps].flatten(0, 1) for stored in self._append(call))
-        query = call.query.reshape(rows * heads, -1, size).to(key.dtype)  # [B·H, Q, D]
-        own, own_total = _attend(query, key, value, call.scale)
-
         to_grid, to_rows = self._indices(heads)
-        key, value = (stored[:, :, : max(self.lengths)].flatten(0, 1) for stored in self.prompt_cache[call.layer])
-        query = query.index_select(0, to_grid).view(len(key), -1, size)  # [G·H, S·Q, D]
-        shared, shared_total = (
-            result.view(len(to_grid), own.shape[1], -1).index_select(0, to_rows)
-            for result in _attend(query, key, value, call.scale, self._mask(call.window))
-        )
-        output = own.float().lerp_(shared.float(), (shared_total - own_total).sigmoid_())
-        return output.to(call.query.dtype).view(rows, 1, call.query.shape[1], -1)
+        own_keys, own_values = (stored.flatten(0, 1) for stored in self._append(call))
+        keys, values = (stored.flatten(0, 1) for stored in self.prompt_cache[call.layer])
+        queries = call.query.reshape(rows * heads, -1, size)  # [B·H, Q, D]
+        widths = [keys.shape[1], own_keys.shape[1]]
+
+        shared = _scores(queries.index_select(0, to_grid).view(len(keys), -1, size), keys)  # [G·H, S·Q, P]
+        own = _scores(queries, own_keys).index_select(0, to_grid).view(len(keys), -1, widths[1])
+        scores = torch.cat([shared, own], -1).view(len(self.lengths), -1, sum(widths))
+        weights = torch.add(self._mask(call.window, *widths), scores, alpha=call.scale, out=scores).softmax(-1)
+        shared, own = weights.to(values.dtype).view(len(to_grid), -1, sum(widths)).split(widths, -1)
+
+        output = torch.bmm(shared.reshape(len(keys), -1, widths[0]), values)
+        output = output.view(len(to_grid), queries.shape[1], -1).index_select(0, to_rows)
+        output.baddbmm_(own.contiguous().index_select(0, to_rows), own_values)
+        return output.view(rows, 1, call.query.shape[1], -1)
 
     def _append(self, call: Call) -> list[Tensor]:
-        if self.steps % GROWTH == 1:
-            grown = _new_cache(call, len(self.owners), self.steps - 1 + GROWTH)
+        if (self.steps - 1) % GROWTH == 0:
+            room = self.steps - 1 + GROWTH
+            grown = [new.new_zeros(*new.shape[:2], room, new.shape[3]) for new in (call.key, call.value)]
             for larger, stored in zip(grown, self.row_cache.get(call.layer, ()), strict=False):
                 larger[:, :, : self.steps - 1] = stored
             self.row_cache[call.layer] = grown
@@ -232,58 +120,19 @@ class SharedDecoder:
             self.indices[heads] = to_grid.flatten(), to_rows.flatten()
         return self.indices[heads]
 
-    def _mask(self, window: int | None) -> Tensor:
-        """[G, 1, P], to add to the scores. It is finite, because a window may hide a whole prompt."""
+    def _mask(self, window: int | None, prompt_room: int, own_room: int) -> Tensor:
+        """[G, 1, P + T or more], to add to the scores."""
         if window not in self.masks:
-            after = torch.arange(max(self.lengths), device=self.device) - self._tensor(self.lengths)[:, None, None]
-            hidden = (after >= 0) | (after < self.steps - window) if window else after >= 0
-            self.masks[window] = hidden * -1e30
+            after = torch.arange(prompt_room, device=self.device) - self._tensor(self.lengths)[:, None, None]
+            own = torch.arange(own_room, device=self.device).expand(len(after), 1, -1)
+            hidden = torch.cat([after >= 0, own >= self.steps], -1)
+            if window:
+                hidden |= torch.cat([after, own], -1) < self.steps - window
+            self.masks[window] = torch.where(hidden, -torch.inf, 0.0).to(self.dtype)
         return self.masks[window]
 
 
-def _attend(
-    query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """Attention, and the logarithm of its softmax's denominator."""
-    scores = torch.bmm(query, key.mT) if key.dtype == torch.float32 else torch.bmm(query, key.mT, torch.float32)
-    if mask is None:
-        scores *= scale
-    else:
-        grouped = scores.view(len(mask), -1, scores.shape[-1])
-        torch.add(mask, grouped, alpha=scale, out=grouped)
-    weights = scores.softmax(-1)
-    total = scores.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log_()
-    return torch.bmm(weights.to(value.dtype), value), total
-
-
-def _attend_causally(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Iterator[Tensor]:
-    """Attention of a sequence's last tokens to all of it, in parts of [1, tokens, H·Q, D]."""
-    stop = key.shape[2] - query.shape[2]
-    for part in query.split(CPU_QUERIES if query.is_cpu else PASS_TOKENS, 2):
-        start, stop = stop, stop + part.shape[2]
-        first = max(0, start + 1 - window) if window else 0
-        mask = part.new_full((stop - start, stop - first), -torch.inf).triu_(start - first + 1)
-        if window:
-            mask += torch.full_like(mask, -torch.inf).tril_(start - first - window)
-        # The query heads that share a key head pass as more queries, which every kernel supports.
-        folded = part.reshape(1, key.shape[1], -1, part.shape[3])
-        mask = mask.repeat(part.shape[1] // key.shape[1], 1)
-        output = scaled_dot_product_attention(folded, key[:, :, first:stop], value[:, :, first:stop], mask, scale=scale)
-        yield output.reshape(*part.shape[:3], -1).transpose(1, 2)
-
-
-def _passes(prompts: list[list[int]]) -> Iterator[list[Span]]:
-    """Pack what each prompt does not share with the one before it. Its last token always runs, for the logits."""
-    spans: list[Span] = []
-    room = PASS_TOKENS
-    for index, (previous, prompt) in enumerate(zip([[], *prompts], prompts, strict=False)):
-        pairs = zip(previous, prompt[:-1], strict=False)
-        shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-        for start in range(shared, len(prompt), PASS_TOKENS):
-            stop = min(start + PASS_TOKENS, len(prompt))
-            if stop - start > room:
-                yield spans
-                spans, room = [], PASS_TOKENS
-            spans.append(Span(index, start, stop, inherits=0 < start == shared))
-            room -= stop - start
-    yield spans
+def _scores(queries: Tensor, keys: Tensor) -> Tensor:
+    """In float32 on a GPU. A CPU cannot multiply narrower matrices into that, and rounds as eager attention does."""
+    wider = keys.is_cuda and keys.dtype != torch.float32
+    return torch.bmm(queries, keys.mT, torch.float32) if wider else torch.bmm(queries, keys.mT)

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -12,8 +13,10 @@ from transformers.initialization import no_init_weights
 
 from l2t.rollout.decoding import MAX_ROWS, Scheduler
 from l2t.rollout.packed_linear import can_pack, pack_linears
+from l2t.rollout.prefixes import Prefixes
 from l2t.rollout.sampler import Completion, EngineSettings, Request
-from l2t.rollout.shared_decoder import SharedDecoder, caches_only_keys, enable_sharing
+from l2t.rollout.shared_decoder import SharedDecoder
+from l2t.rollout.sharing import caches_only_keys, enable_sharing
 
 MIN_CACHE_BYTES = 2**30
 # Not cuDNN's, which builds a plan for every new length.
@@ -34,17 +37,18 @@ class TransformersSampler:
         self.cache_tokens = _cache_bytes(self.model, settings) // (token_bytes or _estimate_token_bytes(self.model))
         packs = self.shares_prompts and can_pack(settings.device, settings.dtype)
         self.packed = pack_linears(self.model) if packs else {}
+        self.prefixes = Prefixes(self.model, self.cache_tokens // 2)
         self.awake = False
 
     @torch.no_grad()
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        self.awake = False
+        self.sleep()
         parameters = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
         loaded = set()
         for name, tensor in weights:
             loaded.add(name)
             for layer in self.packed.get(name, ()):
-                layer.load(tensor)
+                layer.load(name, tensor)
             if (parameter := parameters.get(name)) is not None:
                 if parameter.numel() == 0:
                     parameter.data = parameter.new_empty(tensor.shape)
@@ -54,12 +58,17 @@ class TransformersSampler:
         self.awake = True
 
     @torch.inference_mode()
-    def sample(self, requests: list[Request], should_stop: Callable[[], bool] = bool) -> list[list[Completion]]:
+    def sample(
+        self, requests: list[Request], should_stop: Callable[[], bool] = bool, continues: bool = False
+    ) -> list[list[Completion]]:
         if not self.awake:
             raise RuntimeError("The engine has no weights: call load_weights first.")
+        if not continues:
+            self.prefixes.clear()
         rows = MAX_ROWS[self.settings.device.type]
+        shared, plain = partial(SharedDecoder, self.model, self.prefixes), partial(PlainDecoder, self.model)
         scheduler = Scheduler(
-            new_decoder=partial(SharedDecoder if self.shares_prompts else PlainDecoder, self.model),
+            new_decoder=shared if self.shares_prompts else plain,
             max_prompts=rows if self.shares_prompts else 1,
             max_rows=rows,
             cache_tokens=self.cache_tokens,
@@ -70,17 +79,16 @@ class TransformersSampler:
             return scheduler.sample(requests, should_stop)
 
     def sleep(self) -> None:
-        if self.settings.device.type == "cuda":
-            self._release()
-
-    def close(self) -> None:
-        self._release()
-        self.model, self.packed = torch.nn.Module(), {}
-
-    def _release(self) -> None:
         self.awake = False
+        self.prefixes.clear()
         for parameter in self.model.parameters():
             parameter.data = parameter.new_empty(0)
+        for layer in chain(*self.packed.values()):
+            layer.release()
+
+    def close(self) -> None:
+        self.sleep()
+        self.model = self.prefixes.model = torch.nn.Module()
 
 
 class PlainDecoder:
