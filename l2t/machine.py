@@ -1,6 +1,7 @@
 """What l2t assumes of, and sets in, the process and its device."""
 
 import ctypes
+import mmap
 import os
 import platform
 import time
@@ -13,30 +14,36 @@ import torch
 
 from l2t import ranks
 from l2t.errors import RunError
-from l2t.recipe.schema import Recipe
+from l2t.recipe.schema import Recipe, TrainConfig
 from l2t.types import Metrics
 
 # Dense bfloat16 TFLOP/s from NVIDIA's data sheets. The first name that fits counts.
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "B200": 2250}
-GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+OUT_OF_MEMORY = ("DefaultCPUAllocator", "out of memory")  # torch on a CPU, and vLLM, raise plain RuntimeErrors
 
 
 def tune_process() -> None:
-    """On a CPU: repeatable sums, and an allocator that keeps freed tensors' pages instead of faulting them in anew."""
+    """On a CPU: repeatable sums, and a heap that suits large tensors."""
     if torch.cuda.is_available():
         return
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.set_deterministic_debug_mode("error")
-    if GLIBC:
-        trim_threshold, mmap_threshold = -1, -3
-        GLIBC.mallopt(trim_threshold, -1)
-        GLIBC.mallopt(mmap_threshold, 2**25)  # larger blocks still go back to the system at once
+    if platform.libc_ver()[0] == "glibc":
+        _keep_freed_memory(ctypes.CDLL(None))
 
 
-def trim_heap() -> None:
-    """Gives free pages back. Passes differ in size, so the holes that they leave would otherwise add up."""
-    if GLIBC:
-        GLIBC.malloc_trim(0)
+def _keep_freed_memory(libc: ctypes.CDLL) -> None:
+    """By default a freed tensor's pages go back to the system, and faulting them in again is a fifth of a step."""
+    largest_fast_bin, trim_threshold, most_mappings = 1, -1, -4  # from malloc.h
+    libc.mallopt(largest_fast_bin, 0)  # scraps in fast bins keep the free blocks around them from merging
+    libc.mallopt(trim_threshold, -1)
+    libc.mallopt(most_mappings, 0)
+    # Ask for huge pages in the addresses that the heap will grow into. They take no memory until they are used.
+    size = ctypes.c_size_t(psutil.virtual_memory().total // 2)
+    libc.malloc.restype = ctypes.c_void_p
+    if block := libc.malloc(size):
+        libc.madvise(ctypes.c_void_p(block & -mmap.PAGESIZE), size, mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(block))
 
 
 def compute_dtype(setting: str) -> torch.dtype:
@@ -44,14 +51,19 @@ def compute_dtype(setting: str) -> torch.dtype:
         return getattr(torch, setting)
     if torch.cuda.is_available():
         native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:  # torch has no public way to ask this of a CPU
-        native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    else:
+        native = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_tile"))
     return torch.bfloat16 if native else torch.float32
 
 
 def pass_budget(recipe: Recipe) -> int:
     """Episodes get more, since each pass of a group computes its opening again."""
     return recipe.train.max_tokens_per_pass or (4096 if torch.cuda.is_available() or recipe.env else 2048)
+
+
+def lone_cpu(train: TrainConfig) -> bool:
+    """Whether memory is worth more than few passes, as it is where no pass costs a transfer or idles a GPU."""
+    return not torch.cuda.is_available() and ranks.size() == 1 and train.zero_stage < 3
 
 
 def describe_devices() -> str:
@@ -80,7 +92,7 @@ def memory_advice(phase: str, advice: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in OUT_OF_MEMORY):
             raise RunError(f"out of memory while {phase}. {advice}") from error
         raise
 

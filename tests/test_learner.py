@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from l2t.errors import RunError, UserError
+from l2t.learner import zero_cpu
 from l2t.learner.models import merged_weights
 from l2t.machine import Stopwatch
 from tests import rank_cases
@@ -97,6 +98,20 @@ def test_the_trust_region_teacher_mixes_the_logits_of_the_two_models(tiny):
     assert traces[sample].teacher_gap == pytest.approx((logprobs(sample.context.prompt, 0.3) - s).tolist(), abs=1e-4)
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="only a CPU's optimizer is changed")
+def test_the_lighter_optimizer_takes_deepspeeds_own_steps(tiny, monkeypatch):
+    def train():
+        learner = make_learner(tiny(), "model.dtype=bfloat16", "train.max_tokens_per_pass=50")
+        return learner.student.engine.optimizer, [learn(learner, random_batch(step), step) for step in (1, 2, 3)]
+
+    monkeypatch.setattr(zero_cpu, "PIECE", 1000)
+    zero, lighter = train()
+    assert zero._add_to_grad_partition_buffer is zero_cpu._add
+    monkeypatch.setattr(zero_cpu, "lighten", lambda zero: None)
+    for (gradient, metrics), (expected, own) in zip(lighter, train()[1], strict=True):
+        assert torch.equal(gradient, expected) and metrics["actor/grad_norm"] == pytest.approx(own["actor/grad_norm"])
+
+
 def test_a_bfloat16_ema_teacher_keeps_moves_too_small_for_bfloat16(tiny):
     learner = make_learner(tiny(), "method.name=sdpo", "model.dtype=bfloat16", "train.lr=1e-5")
     before = learner.cast.average.slices["model.norm.weight"].clone()
@@ -152,8 +167,9 @@ class PeakMemory(TorchDispatchMode):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU's chunks are larger than this whole test")
 @pytest.mark.parametrize("top_k", ["100", "null"])
-def test_ten_times_the_response_tokens_add_no_vocabulary_sized_memory(tiny, top_k):
+def test_ten_times_the_response_tokens_add_no_vocabulary_sized_memory(tiny, monkeypatch, top_k):
     vocabulary = 150_000
+    monkeypatch.setattr("l2t.learner.head.CHUNK_LOGITS", {"cpu": 55 * vocabulary})
     model = tiny(vocab_size=vocabulary, hidden_size=16)
     learner = make_learner(model, "method.name=sdpo", "method.teacher.update=trust_region", f"method.top_k={top_k}")
 

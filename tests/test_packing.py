@@ -39,6 +39,13 @@ def test_passes_are_cut_between_groups():
     assert Tree().split(groups, 200) == [list(range(8)), list(range(8, 16))]
 
 
+def test_an_ample_pass_ends_early_only_where_little_is_shared():
+    groups = [[group] * 50 + [sample] * 5 for group in range(2) for sample in range(10, 14)]
+    assert Tree().split(groups, 200, ample=55) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert Tree().split([[9] * 40 + sequence for sequence in groups], 200, ample=55) == [list(range(8))]
+    assert Tree().split([[1] + [sample] * 30 for sample in range(4)], 200, ample=55) == [[0, 1], [2, 3]]
+
+
 @given(st.lists(st.integers(0, 1000), min_size=1, max_size=30), st.integers(1, 8))
 def test_balance_leaves_no_gap_larger_than_one_group(costs, bins):
     chosen = balance(costs, bins)
@@ -73,6 +80,19 @@ def test_attention_equals_that_under_the_dense_mask(kind, window, sequences):
 
 
 @pytest.mark.parametrize("window", [None, 200])
+@settings(max_examples=4)
+@given(sequences.filter(lambda sequences: len(sequences) > 2))
+def test_segmented_gradients_equal_those_under_the_dense_mask(window, sequences):
+    pack = stretched(sequences)
+    generator = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(1, n, len(pack.positions), 16, generator=generator).requires_grad_() for n in (4, 2, 2)]
+    expected = F.scaled_dot_product_attention(*inputs, dense_mask(pack, window), enable_gqa=True)
+    actual = attention.Segmented(pack.subtree_end, pack.positions, window, torch.float32)(*inputs, None)
+    gradients = [torch.autograd.grad(output.square().sum(), inputs) for output in (actual, expected)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("window", [None, 200])
 @given(sequences)
 def test_flex_visits_every_visible_block_and_unmasks_only_whole_ones(window, sequences):
     """Without a GPU, FlexAttention ignores the lists of blocks, so they are checked by themselves."""
@@ -87,7 +107,7 @@ def test_flex_visits_every_visible_block_and_unmasks_only_whole_ones(window, seq
 def test_the_cost_on_a_cpu_is_linear_in_the_pack():
     def cost(groups):
         pack = Tree().pack([[group] * 300 + [sample] * 40 for group in range(groups) for sample in range(100, 108)])
-        masks = attention.Segmented(pack.subtree_end, pack.positions, None, torch.float32).masks
-        return sum(mask.numel() for mask in masks)
+        segments = attention.Segmented(pack.subtree_end, pack.positions, None, torch.float32).segments
+        return sum(len(segment.mask) * len(segment.keys) for segment in segments)
 
     assert cost(40) < 11 * cost(4)

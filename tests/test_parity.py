@@ -18,6 +18,7 @@ COSTS = ("perf/computed_tokens", "perf/mfu", "global_seqlen/")
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     monkeypatch.setattr(head, "CHUNK_LOGITS", dict.fromkeys(head.CHUNK_LOGITS, 259 * 7))
+    monkeypatch.setattr(head, "BLOCK_LOGITS", dict.fromkeys(head.BLOCK_LOGITS, 259 * 3))
 
 
 def pair(model, *overrides):

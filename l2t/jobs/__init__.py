@@ -10,7 +10,6 @@ _DEFAULTS = {
     "GOMP_SPINCOUNT": "3000",  # with longer spinning, one other busy program slows a step tenfold
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_VERBOSITY": "error",
-    "THP_MEM_ALLOC_ENABLE": "1",  # torch asks for huge pages for large CPU tensors: far fewer page faults
     "TORCH_CPP_LOG_LEVEL": "ERROR",
     "TRANSFORMERS_VERBOSITY": "error",
 }

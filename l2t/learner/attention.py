@@ -2,16 +2,18 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
-from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 NAME = "l2t_tree"
-BLOCK = 128  # FlexAttention's block size, and the fewest queries that a CPU takes at once
+BLOCK = 128  # FlexAttention's block size, and the queries that a CPU takes at once
+CPU_MULTIPLE = 32  # sizes are rounded up to this, because oneDNN generates and keeps code for each new shape
 
 
 class Unsupported(Exception):
@@ -24,38 +26,84 @@ def visible(query: Tensor, key: Tensor, subtree_end: Tensor, positions: Tensor, 
     return seen if window is None else seen & (positions[query] - positions[key] < window)
 
 
+@dataclass(frozen=True)
+class Segment:
+    """Consecutive queries, and the only keys that they can see: their ancestors and themselves."""
+
+    queries: slice
+    keys: Tensor  # [K]
+    mask: Tensor  # [queries, 1, at most K], to add to the last keys' scores; every query sees the keys before those
+
+    def weigh(self, query: Tensor, key: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+        """Its queries [H, queries·Q, D], its keys [H, K, D], and the attention weights [H, queries·Q, K]."""
+        query, key = self.rows(query), key.index_select(1, self.keys)
+        scores = torch.baddbmm(query.new_empty(()), query, key.mT, beta=0, alpha=scale)
+        scores.view(len(key), len(self.mask), -1, len(self.keys))[..., -self.mask.shape[-1] :].add_(self.mask)
+        return query, key, scores.softmax(-1)
+
+    def rows(self, states: Tensor) -> Tensor:
+        return states[self.queries].transpose(0, 1).flatten(1, 2).contiguous()
+
+    def put(self, rows: Tensor, states: Tensor) -> None:
+        states[self.queries] = rows.unflatten(1, (len(self.mask), -1)).transpose(0, 1)
+
+
 class Segmented:
-    """For CPUs: consecutive queries attend to their own segment and its ancestors, so cost is linear in the pack."""
+    """For CPUs: attention segment by segment, so that cost is linear in the pack."""
 
     def __init__(self, subtree_end: Tensor, positions: Tensor, window: int | None, dtype: torch.dtype) -> None:
-        self.masks: list[Tensor] = []
-        keys, ancestors, start = [], positions[:0], 0
-        while start < len(positions):
-            # Segments grow with depth, which bounds the copies of a long sequence's keys.
-            end = min(start + max(BLOCK, len(ancestors) // 4), len(positions))
-            queries = torch.arange(start, end, device=positions.device)
-            keys.append(torch.cat([ancestors, queries]))
-            seen = visible(queries[:, None], keys[-1], subtree_end, positions, window)
-            self.masks.append(torch.where(seen, 0.0, -torch.inf).to(dtype))
-            ancestors, start = keys[-1][subtree_end[keys[-1]] > end], end
-        self.keys = torch.cat(keys)
+        self.segments: list[Segment] = []
+        ancestors = positions[:0]
+        for start in range(0, len(positions), BLOCK):
+            queries = torch.arange(start, min(start + BLOCK, len(positions)), device=positions.device)
+            keys = torch.cat([ancestors, queries])
+            spare = (0, -len(keys) % CPU_MULTIPLE)
+            seen = F.pad(visible(queries[:, None], keys, subtree_end, positions, window), spare)
+            common = int(seen.all(0).int().argmin())
+            mask = torch.where(seen[:, None, common:], 0.0, -torch.inf).to(dtype)
+            self.segments.append(Segment(slice(start, start + BLOCK), F.pad(keys, spare), mask))
+            ancestors = keys[subtree_end[keys] > start + BLOCK]
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        # The weights are computed again in the backward pass: kept, they would grow with the square of the depth.
+        grouped = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1))
         scale = scale or query.shape[-1] ** -0.5
-        return checkpoint(self._attend, query, key, value, scale, use_reentrant=False, preserve_rng_state=False)
+        output = _SegmentedAttention.apply(grouped, key[0].contiguous(), value[0].contiguous(), scale, self.segments)
+        return output.flatten(1, 2)[None]
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """Matrix products, which in bfloat16 take a quarter of the time of torch's fused CPU kernel."""
-        heights, widths = zip(*(mask.shape for mask in self.masks), strict=True)
-        heads, shared_heads = query.shape[1], key.shape[1]
-        keys, values = (states[0].transpose(0, 1).index_select(0, self.keys).split(widths) for states in (key, value))
-        outputs = []
-        for q, k, v, mask in zip(query[0].split(heights, 1), keys, values, self.masks, strict=True):
-            rows = q.reshape(shared_heads, -1, q.shape[-1])  # the query heads of each key head, end to end
-            scores = torch.baddbmm(mask.repeat(heads // shared_heads, 1), rows, k.permute(1, 2, 0), alpha=scale)
-            outputs.append((scores.softmax(-1) @ v.transpose(0, 1)).view(heads, len(mask), -1).transpose(0, 1))
-        return torch.cat(outputs)[None]
+
+class _SegmentedAttention(torch.autograd.Function):
+    """Queries and output are [N, H, Q, D], with Q query heads to each of H key heads; keys and values are [H, N, D].
+
+    Plain matrix products, which in bfloat16 take a quarter of the time of torch's fused CPU kernel. The weights are
+    computed again in the backward pass: kept, they would grow with the square of the depth.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float, segments: list[Segment]) -> Tensor:
+        ctx.save_for_backward(query, key, value)
+        ctx.scale, ctx.segments = scale, segments
+        output = query.new_empty(*query.shape[:3], value.shape[-1])
+        for segment in segments:
+            segment.put(segment.weigh(query, key, scale)[2] @ value.index_select(1, segment.keys), output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value = ctx.saved_tensors
+        d_query = query.new_empty(query.shape)
+        d_key, d_value = (x.new_zeros(x.transpose(0, 1).shape, dtype=torch.float32) for x in (key, value))
+        for segment in ctx.segments:
+            queries, keys, weights = segment.weigh(query, key, ctx.scale)
+            d_rows = segment.rows(d_output)
+            d_weights = d_rows @ value.index_select(1, segment.keys).mT
+            d_scores = torch._softmax_backward_data(d_weights, weights, -1, weights.dtype)
+            segment.put(d_scores @ keys, d_query)
+            for total, part in ((d_key, queries.mT @ d_scores), (d_value, d_rows.mT @ weights)):
+                total.index_add_(
+                    0, segment.keys, part.permute(2, 0, 1).to(total.dtype, memory_format=torch.contiguous_format)
+                )
+        d_key *= ctx.scale
+        return d_query.mul_(ctx.scale), d_key.to(key).transpose(0, 1), d_value.to(value).transpose(0, 1), None, None
 
 
 class Flex:

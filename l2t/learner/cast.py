@@ -14,7 +14,7 @@ from l2t.learner.passes import Mixture, Run
 from l2t.learner.policy import Output, Policy, Text
 from l2t.learner.probe import choose_savings
 from l2t.learner.zero import FrozenModel, TrainedModel, build_sharded
-from l2t.machine import compute_dtype
+from l2t.machine import compute_dtype, lone_cpu
 from l2t.methods import Method
 from l2t.recipe.schema import ModelConfig, Recipe
 from l2t.seeds import derive_seed
@@ -73,30 +73,23 @@ class Cast:
 
     @functools.cached_property
     def _initial(self) -> Run:
-        return self._switched(self.adapted.disable_adapter) if self.adapted else self._copy().run
+        return _switched(self.student.run, self.adapted.disable_adapter) if self.adapted else self._copy().run
 
     def _averaged(self, rate: float) -> Run:
         if self.adapted:
             named = self.student.policy.model.named_parameters()
             own = {name.replace(f".{AVERAGE}.", f".{ADAPTER}."): p for name, p in named if f".{AVERAGE}." in name}
-            run = self._switched(self._average_adapter)
+            run = _switched(self.student.run, self._average_adapter)
         else:
             copy = self._copy()
             own, run = dict(copy.policy.model.named_parameters()), copy.run
-        self.average = MovingAverage(self.student, own, rate)
-        return run
+        self.average = MovingAverage(self.student, own, rate, fleeting=lone_cpu(self.train) and not self.adapted)
+        return _switched(run, self.average.applied)
 
     def _copy(self) -> FrozenModel:
         policy = Policy(self._load())
         policy.use(self.student.policy.savings)
         return FrozenModel(policy, self.train)
-
-    def _switched(self, switch: Callable[[], AbstractContextManager[Any]]) -> Run:
-        def run(texts: list[Text]) -> Output:
-            with switch():
-                return self.student.run(texts)
-
-        return run
 
     @contextmanager
     def _average_adapter(self) -> Iterator[None]:
@@ -106,3 +99,11 @@ class Cast:
             yield
         finally:
             self.adapted.set_adapter(ADAPTER)
+
+
+def _switched(run: Run, switch: Callable[[], AbstractContextManager[Any]]) -> Run:
+    def switched(texts: list[Text]) -> Output:
+        with switch():
+            return run(texts)
+
+    return switched

@@ -18,7 +18,8 @@ from l2t.methods.objective import Readout
 Logits = Callable[[Tensor], Tensor]
 """From the indices of C tokens to the logits that predict them, [C, vocabulary]."""
 
-CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**28}
+CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}
+BLOCK_LOGITS = {"cpu": 2**20, "cuda": 2**28}  # of a chunk, in float32 at once; a CPU's block stays in its cache
 
 
 @dataclass(frozen=True)
@@ -50,64 +51,99 @@ class Reader:
             rows = everything[: len(distinct)].scatter_reduce(0, inverse, everything, "amin", include_self=False)
             size = self._chunk_size(targets)
         taught = int((rows < question.taught).sum())
-        parts = [
-            self._read_chunk(question, chunk, teacher)
+        chunks = [
+            (chunk, teacher)
             for some, teacher in ((rows[:taught], question.teacher), (rows[taught:], None))
             if len(some)
             for chunk in some.split(size)
         ]
+        # The backward pass begins with the last chunk, so dropping that one would not lower the peak.
+        parts = [self._read_chunk(question, *chunk, drop=self.chunked and chunk is not chunks[-1]) for chunk in chunks]
         return Readout(*torch.cat(parts).index_select(0, inverse).unbind(1))
 
     @torch.no_grad()
     def logprobs(self, logits: Logits, targets: Tensor) -> Tensor:
         """[T], of a model that gets no gradient."""
         chunks = torch.arange(len(targets), device=targets.device).split(self._chunk_size(targets))
-        return torch.cat([self._logprobs(logits(rows)).gather(1, targets[rows, None])[:, 0] for rows in chunks])
+        return torch.cat([self._pick(logits(rows), targets[rows, None])[:, 0] for rows in chunks])
 
     def _chunk_size(self, targets: Tensor) -> int:
-        return max(CHUNK_LOGITS[targets.device.type] // self.vocabulary, 1)
+        whole = self.method.distills and not self.method.top_k  # which takes several float32 copies of a chunk
+        return max(CHUNK_LOGITS[targets.device.type] // self.vocabulary // (4 if whole else 1), 1)
 
-    def _read_chunk(self, question: Question, rows: Tensor, teacher: Logits | None) -> Tensor:
+    def _read_chunk(self, question: Question, rows: Tensor, teacher: Logits | None, drop: bool) -> Tensor:
         """[C, 5], in the order of `Readout`'s fields."""
         targets = question.targets[rows, None]
         kept: dict[str, Tensor] = {}  # small results without gradient, which the backward pass need not repeat
 
         def student() -> tuple[Tensor, Tensor]:
-            logprobs = self._logprobs(question.student(rows))
+            logits = question.student(rows)
             if not kept:
-                kept.update(self._observe(logprobs.detach(), targets, question.watched[rows], teacher, rows))
-            picked = logprobs.gather(1, kept["ids"])
+                kept.update(self._observe(logits, targets, question.watched[rows], teacher, rows))
+            picked = self._pick(logits, kept["ids"])
             if not (teacher and self.method.distills):
                 return picked[:, 0], picked.new_zeros(len(rows), 2)
             if self.method.top_k:
                 return picked[:, 0], self._compare(_with_rest(picked[:, 1:]), _with_rest(kept["teacher"][:, 1:]))
-            return picked[:, 0], self._compare(logprobs, self._logprobs(teacher(rows)))
+            return picked[:, 0], self._compare(self._logprobs(logits), self._logprobs(teacher(rows)))
 
-        again = self.chunked and torch.is_grad_enabled()
+        again = drop and torch.is_grad_enabled()
         logprobs, compared = checkpoint(student, use_reentrant=False, preserve_rng_state=False) if again else student()
-        return torch.column_stack([logprobs, kept["entropy"], kept["teacher"][:, 0], compared])
+        theirs = kept["teacher"][:, 0] if teacher else logprobs.detach()
+        return torch.column_stack([logprobs, kept["entropy"], theirs, compared])
 
     @torch.no_grad()
     def _observe(
-        self, logprobs: Tensor, targets: Tensor, watched: Tensor, teacher: Logits | None, rows: Tensor
+        self, logits: Tensor, targets: Tensor, watched: Tensor, teacher: Logits | None, rows: Tensor
     ) -> dict[str, Tensor]:
         """The entropy, the ids of the target and of the student's top k, and the teacher's values at those."""
         ids = targets
         if teacher and self.method.distills and self.method.top_k:
-            ids = torch.cat([targets, logprobs.topk(min(self.method.top_k, logprobs.shape[1]), sorted=False)[1]], 1)
-        entropy = logprobs.new_zeros(len(rows))
-        entropy[watched] = _entropy(logprobs[watched])
-        theirs = self._logprobs(teacher(rows)) if teacher else logprobs
-        return {"ids": ids, "entropy": entropy, "teacher": theirs.gather(1, ids)}
+            ids = torch.cat([targets, logits.topk(min(self.method.top_k, logits.shape[1]), sorted=False)[1]], 1)
+        entropy = logits.new_zeros(len(rows), dtype=torch.promote_types(logits.dtype, torch.float32))
+        for some in watched.nonzero()[:, 0].split(_block_size(logits)):
+            entropy[some] = _entropy(self._logprobs(logits.index_select(0, some)))
+        return {"ids": ids, "entropy": entropy} | ({"teacher": self._pick(teacher(rows), ids)} if teacher else {})
+
+    def _pick(self, logits: Tensor, ids: Tensor) -> Tensor:
+        """The log-probabilities of the tokens `ids` [C, k]."""
+        return _Pick.apply(logits, ids, self.temperature) if self.chunked else self._logprobs(logits).gather(1, ids)
 
     def _logprobs(self, logits: Tensor) -> Tensor:
-        dtype = torch.promote_types(logits.dtype, torch.float32)
-        if self.temperature != 1:
-            logits = logits.to(dtype) / self.temperature
-        return logits.log_softmax(-1, dtype=dtype)
+        return _tempered(logits, self.temperature).log_softmax(-1)
 
     def _compare(self, student: Tensor, teacher: Tensor) -> Tensor:
         return torch.column_stack([self.method.divergence(student, teacher), _entropy(teacher)])
+
+
+class _Pick(torch.autograd.Function):
+    """A log-softmax and a gather, block by block. Autograd would keep the whole chunk in float32, three times over."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, ids: Tensor, temperature: float) -> Tensor:
+        ctx.save_for_backward(logits, ids)
+        ctx.temperature = temperature
+        blocks = zip(*(x.split(_block_size(logits)) for x in (logits, ids)), strict=True)
+        return torch.cat([_tempered(block, temperature).log_softmax(-1).gather(1, some) for block, some in blocks])
+
+    @staticmethod
+    def backward(ctx: Any, d_picked: Tensor) -> tuple[Tensor, None, None]:
+        logits, ids = ctx.saved_tensors
+        d_logits = torch.empty_like(logits)
+        tensors = (logits, ids, d_picked / ctx.temperature, d_logits)
+        for block, some, d_some, d_block in zip(*(x.split(_block_size(logits)) for x in tensors), strict=True):
+            spread = _tempered(block, ctx.temperature).softmax(-1).mul_(-d_some.sum(-1, keepdim=True))
+            d_block.copy_(spread.scatter_add_(1, some, d_some))
+        return d_logits, None, None
+
+
+def _block_size(logits: Tensor) -> int:
+    return max(BLOCK_LOGITS[logits.device.type] // logits.shape[1], 1)
+
+
+def _tempered(logits: Tensor, temperature: float) -> Tensor:
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return logits if temperature == 1 else logits / temperature
 
 
 def _with_rest(logprobs: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from l2t.learner.head import Logits, Question, Reader
 from l2t.learner.passes import Planner, student_text, teacher_text
 from l2t.learner.policy import FILLER
 from l2t.learner.step import Step
-from l2t.machine import Stopwatch, memory_advice, pass_budget, peak_flops, trim_heap
+from l2t.machine import Stopwatch, lone_cpu, memory_advice, pass_budget, peak_flops
 from l2t.methods import Method
 from l2t.methods.base import token_count
 from l2t.methods.objective import Objective, Readout
@@ -22,14 +22,15 @@ from l2t.seeds import derive_seed
 from l2t.types import Batch, Metrics, Sample, Trace
 
 ADVICE = "Lower train.max_tokens_per_pass, or set train.gradient_checkpointing=true."
-TRIM_EVERY = 10  # steps; the step after a trim pays for faulting its pages in again
+AMPLE_PASS = 640  # tokens; on a CPU a larger pass is hardly faster
 
 
 class Learner:
     def __init__(self, recipe: Recipe, method: Method[Any], cast: Cast) -> None:
         self.recipe, self.method, self.cast, self.student = recipe, method, cast, cast.student
         policy = cast.student.policy
-        self.planner = Planner(policy.savings.layout, pass_budget(recipe))
+        ample = AMPLE_PASS if lone_cpu(recipe.train) else None
+        self.planner = Planner(policy.savings.layout, pass_budget(recipe), ample)
         self.reader = Reader(method, recipe.rollout.temperature, policy.text_config.vocab_size, recipe.train.fast_path)
         self.skipped_in_a_row = 0
 
@@ -44,8 +45,6 @@ class Learner:
             norms = [self._update(groups, step, lr) for groups in step.updates]
             if self.cast.average:
                 self.cast.average.update()
-        if number % TRIM_EVERY == 0:
-            trim_heap()
         step.share_traces()
         metrics = step.metrics(norms) | {"actor/lr": lr}
         if peak := peak_flops():

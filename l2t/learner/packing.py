@@ -25,8 +25,11 @@ class Layout(Protocol):
     def size(self, sequences: list[list[int]]) -> int:
         """The tokens that the model computes for these sequences."""
 
-    def split(self, sequences: list[list[int]], budget: int) -> list[list[int]]:
-        """The sequences' indices, pass by pass. Only a sequence that is over budget by itself exceeds it."""
+    def split(self, sequences: list[list[int]], budget: int, ample: int | None = None) -> list[list[int]]:
+        """The sequences' indices, pass by pass. Only a sequence that is over budget by itself exceeds it.
+
+        A pass that has `ample` tokens may end early, if little is then computed twice.
+        """
 
 
 class Tree:
@@ -50,14 +53,18 @@ class Tree:
     def size(self, sequences: list[list[int]]) -> int:
         return sum(map(len, sequences)) - sum(_sort(sequences)[1])
 
-    def split(self, sequences: list[list[int]], budget: int) -> list[list[int]]:
+    def split(self, sequences: list[list[int]], budget: int, ample: int | None = None) -> list[list[int]]:
         order, shared = _sort(sequences)
         added = np.cumsum([len(sequences[i]) - known for i, known in zip(order, shared, strict=True)])
         passes, start = [], 0
         while start < len(order):
             first = len(sequences[order[start]])
             end = int(np.searchsorted(added, added[start] + max(budget - first, 0), side="right"))
-            if end < len(order):
+            cuts = range(start + 1, min(end + 1, len(order)))
+            sizes = ((cut, first + added[cut - 1] - added[start]) for cut in cuts)
+            if ample and (early := next((cut for cut, size in sizes if size >= max(ample, 8 * shared[cut])), None)):
+                end = early
+            elif end < len(order):
                 # What a cut separates is computed twice, so cut the pass's second half where least is shared.
                 end = min(range(end, (start + end) // 2, -1), key=shared.__getitem__)
             passes.append(order[start:end])
@@ -76,7 +83,7 @@ class Rows:
     def size(self, sequences: list[list[int]]) -> int:
         return len(sequences) * max(map(len, sequences), default=0)
 
-    def split(self, sequences: list[list[int]], budget: int) -> list[list[int]]:
+    def split(self, sequences: list[list[int]], budget: int, ample: int | None = None) -> list[list[int]]:
         order = sorted(range(len(sequences)), key=lambda i: -len(sequences[i]))
         passes, start = [], 0
         while start < len(order):

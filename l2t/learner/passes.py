@@ -35,6 +35,7 @@ def teacher_text(sample: Sample) -> Text:
 class Planner:
     layout: Layout
     budget: int
+    ample: int | None = None
 
     def plan(self, batch: Batch, wanted: set[Sample]) -> list[list[Sample]]:
         """This rank's passes over the wanted samples. Groups stay whole, and ranks get about equally many tokens."""
@@ -66,7 +67,7 @@ class Planner:
 
     def _split(self, texts: list[Text]) -> list[list[int]]:
         """As many passes on every rank, so some may be empty."""
-        passes = self.layout.split([text.inputs for text in texts], self.budget)
+        passes = self.layout.split([text.inputs for text in texts], self.budget, self.ample)
         return passes + [[] for _ in range(max(ranks.gather(len(passes))) - len(passes))]
 
 

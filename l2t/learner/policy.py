@@ -2,19 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from l2t import ranks
 from l2t.learner import attention
 from l2t.learner.models import whole_shape
+from l2t.learner.norm import lighten
 from l2t.learner.packing import Layout, Pack, Rows, Tree
 
 
@@ -81,11 +80,11 @@ class Policy(nn.Module):
             for layer in self._layers():  # they share their code, so it is compiled once
                 layer.forward = torch.compile(layer.forward, dynamic=True)
         elif savings.tree and ranks.device().type == "cpu":
-            for norm in norms:  # their float32 copies are a quarter of the activations, and cheap to compute again
-                norm.forward = partial(checkpoint, norm.forward, use_reentrant=False, preserve_rng_state=False)
+            for norm in norms:
+                lighten(norm)
 
     def checkpoint_layers(self) -> None:
-        self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        self.model.gradient_checkpointing_enable({"use_reentrant": False})  # the name that all of version 5 knows
         for layer in self._layers():
             layer.training = True  # a layer checkpoints only then; its children, with the dropout, stay as they are
 
@@ -136,7 +135,8 @@ class Policy(nn.Module):
         device, length = self.model.device, len(pack.positions)
         # A GPU gets whole blocks, and at least two, since torch.compile treats a size of 1 as a special case.
         # Each padding token is a tree of its own.
-        padding = max(-length % attention.BLOCK, 2 * attention.BLOCK - length) if device.type == "cuda" else 0
+        blocks = max(-length % attention.BLOCK, 2 * attention.BLOCK - length)
+        padding = blocks if device.type == "cuda" else -length % attention.CPU_MULTIPLE
         positions = F.pad(pack.positions, (0, padding)).to(device)
         subtree_end = torch.cat([pack.subtree_end, torch.arange(length, length + padding) + 1]).to(device)
         return {

@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from l2t import ranks
+from l2t.learner import zero_cpu
 from l2t.learner.policy import Output, Policy, Text
+from l2t.machine import lone_cpu
 from l2t.recipe.schema import TrainConfig
 
 TAG = "optimizer"
@@ -22,6 +24,8 @@ BUCKET = {"cpu": 2**22, "cuda": 2**27}  # gradient elements in one collective
 
 def _config(train: TrainConfig, dtype: torch.dtype) -> dict[str, Any]:
     zero: dict[str, Any] = {"stage": train.zero_stage, "reduce_bucket_size": BUCKET[ranks.device().type]}
+    if ranks.size() == 1 and train.zero_stage < 3:
+        zero["reduce_scatter"] = False  # there is no one to scatter to, and it copies every gradient three times
     if train.zero_stage == 3:
         # Teachers, adapters and fillers change the order of the modules from pass to pass, so nothing is prefetched.
         zero |= {"stage3_prefetch_bucket_size": 0, "stage3_max_reuse_distance": 0}
@@ -70,7 +74,10 @@ class TrainedModel:
         if train.offload_optimizer:
             config["zero_optimization"]["offload_optimizer"] = {"device": "cpu"}
         adamw = torch.optim.AdamW([p for p in policy.parameters() if p.requires_grad], fused=True)
-        self.engine = deepspeed.initialize(model=policy, optimizer=adamw, config=config)[0]
+        with contextlib.redirect_stdout(io.StringIO()):  # ZeRO-1 in bfloat16 prints its memory use
+            self.engine = deepspeed.initialize(model=policy, optimizer=adamw, config=config)[0]
+        if ranks.device().type == "cpu" and not train.offload_optimizer:
+            zero_cpu.lighten(self.engine.optimizer)
 
     def run(self, texts: list[Text]) -> Output:
         return self.policy.run(texts, self.engine)
@@ -89,7 +96,10 @@ class TrainedModel:
 
     def master_weight(self, name: str) -> Tensor:
         """Whole, and in float32."""
-        return deepspeed.utils.safe_get_full_fp32_param(self.policy.model.get_parameter(name))
+        parameter = self.policy.model.get_parameter(name)
+        if lone_cpu(self.train):  # a view, where DeepSpeed's public call would gather a copy
+            return parameter._hp_mapping.get_hp_fragment().detach().view_as(parameter)
+        return deepspeed.utils.safe_get_full_fp32_param(parameter)
 
     def save(self, folder: Path) -> None:
         self.engine.save_checkpoint(folder, TAG, save_latest=False, exclude_frozen_parameters=True)
