@@ -35,25 +35,25 @@ def draw(rng: np.random.Generator, skill: float) -> list[Group]:
     )
 
 
-def write_run(folder: Path, method: str, seed: int, rng: np.random.Generator) -> None:
+def write_run(folder: Path, method: str, seed: int, rng: np.random.Generator, steps: int = STEPS) -> None:
     """Files between the first and the last are links to the first, which saves disk space and no reading."""
-    simulated.write_recipe(folder, [f"method.name={method}", f"seed={seed}", f"train.steps={STEPS}"])
+    simulated.write_recipe(folder, [f"method.name={method}", f"seed={seed}", f"train.steps={steps}"])
     first, last = draw(rng, -2), draw(rng, rng.normal(0, 0.3))
     for kind in ("validation", "samples"):
-        for step, groups in ((0, first), (STEPS, last)):
+        for step, groups in ((0, first), (steps, last)):
             groups = groups if kind == "validation" else groups[:16]
             gaps = {id(e): simulated.token_gaps(rng, e) for g in groups for e in g.episodes if kind == "samples"}
             write_samples(folder / kind / f"step_{step}.jsonl", groups, simulated.prompts_of(groups), gaps)
-        for step in range(VALIDATE_EVERY, STEPS, VALIDATE_EVERY):
+        for step in range(VALIDATE_EVERY, steps, VALIDATE_EVERY):
             (folder / kind / f"step_{step}.jsonl").hardlink_to(folder / kind / "step_0.jsonl")
     training = simulated.step_record(rng, last) | {f"actor/other_{i}": 1.0 for i in range(30)}
     before, after = validation_metrics(first), validation_metrics(last)
     with (folder / "metrics.jsonl").open("w") as file:
-        for step in range(STEPS + 1):
+        for step in range(steps + 1):
             values = np.array(list(training.values())) * rng.uniform(0.9, 1.1, len(training))
             record = {STEP: step} | (dict(zip(training, values.tolist(), strict=True)) if step else {})
             if step % VALIDATE_EVERY == 0:
-                record |= after if step == STEPS else before
+                record |= after if step == steps else before
             file.write(json.dumps(record) + "\n")
 
 

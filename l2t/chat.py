@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from l2t.errors import UserError
 from l2t.recipe.schema import ModelConfig
-from l2t.rewards.text import encodable
+from l2t.text import encodable
 from l2t.types import Message, Task
 
 THINKING = re.compile(r"\A.*</think>\s*", re.DOTALL)  # some templates open the block in the prompt

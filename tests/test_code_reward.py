@@ -273,10 +273,12 @@ def test_a_program_that_keeps_to_the_time_limit_of_each_test_is_not_too_slow():
     pairs = [
         pair(slow, tests | {"time_limit": 6}),
         pair(slow, tests),
+        pair("import time\ntime.sleep(1.2)", tests),
         pair("while 1: pass", tests | {"time_limit": 600}),
     ]
     with scorer_for([pairs[0][1]], timeout_s=1.4) as scorer:
         assert [(reward.score, reward.extras["timed_out"]) for reward in scorer.score(pairs)] == [
+            (1, 0),
             (1, 0),
             (0, 1),
             (0, 1),

@@ -77,6 +77,12 @@ def test_swapping_the_groups_mirrors_the_interval(a, b):
     assert (forward.low, forward.high) == pytest.approx((-backward.high, -backward.low), abs=1e-9)
 
 
+def test_a_few_questions_that_all_agree_prove_little():
+    few, many = (estimate(np.ones((2, questions)), -np.zeros((2, questions))) for questions in (3, 68))
+    assert few.low < 0 < 0.8 < many.low < 1
+    assert estimate(np.ones((1, 10))).low == pytest.approx(stats.binomtest(10, 10).proportion_ci().low)
+
+
 def test_a_sweep_is_grouped_by_method_and_agrees_with_its_logs(sweep):
     comparison = compared(sweep)
     assert [(group.label, len(group.runs)) for group in comparison.groups] == [("grpo", 3), ("rlsd", 3), ("srpo", 3)]

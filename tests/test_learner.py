@@ -169,7 +169,7 @@ class PeakMemory(TorchDispatchMode):
 @pytest.mark.parametrize("top_k", ["100", "null"])
 def test_ten_times_the_response_tokens_add_no_vocabulary_sized_memory(tiny, monkeypatch, top_k):
     vocabulary = 150_000
-    monkeypatch.setattr("l2t.learner.head.CHUNK_LOGITS", {"cpu": 55 * vocabulary})
+    monkeypatch.setattr("l2t.learner.head.CHUNK_LOGITS", {"cpu": 110 * vocabulary})
     model = tiny(vocab_size=vocabulary, hidden_size=16)
     learner = make_learner(model, "method.name=sdpo", "method.teacher.update=trust_region", f"method.top_k={top_k}")
 

@@ -79,15 +79,16 @@ def test_attention_equals_that_under_the_dense_mask(kind, window, sequences):
     torch.testing.assert_close(actual, expected.transpose(1, 2), atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize("room", [0, 2**30])
 @pytest.mark.parametrize("window", [None, 200])
 @settings(max_examples=4)
 @given(sequences.filter(lambda sequences: len(sequences) > 2))
-def test_segmented_gradients_equal_those_under_the_dense_mask(window, sequences):
+def test_segmented_gradients_equal_those_under_the_dense_mask(window, room, sequences):
     pack = stretched(sequences)
     generator = torch.Generator().manual_seed(0)
     inputs = [torch.randn(1, n, len(pack.positions), 16, generator=generator).requires_grad_() for n in (4, 2, 2)]
     expected = F.scaled_dot_product_attention(*inputs, dense_mask(pack, window), enable_gqa=True)
-    actual = attention.Segmented(pack.subtree_end, pack.positions, window, torch.float32)(*inputs, None)
+    actual = attention.Segmented(pack.subtree_end, pack.positions, window, torch.float32, room)(*inputs, None)
     gradients = [torch.autograd.grad(output.square().sum(), inputs) for output in (actual, expected)]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 

@@ -30,10 +30,11 @@ def estimate(*terms: np.ndarray) -> Estimate:
     if sum(variance for variance, _ in seed_parts) > 0:
         parts += seed_parts
     total = sum(variance for variance, _ in parts)
-    if total < 1e-24:
-        return Estimate(value, value, value)
-    freedom = max(total**2 / sum(variance**2 / df for variance, df in parts), min(df for _, df in parts))
-    margin = float(stdtrit(freedom, 0.975) * np.sqrt(total))
+    if total < 1e-24:  # all questions agree, but so large a share of others could differ and not have been drawn
+        margin = len(terms) * (1 - 0.025 ** (1 / questions))
+    else:
+        freedom = max(total**2 / sum(variance**2 / df for variance, df in parts), min(df for _, df in parts))
+        margin = float(stdtrit(freedom, 0.975) * np.sqrt(total))
     return Estimate(value, value - margin, value + margin)
 
 

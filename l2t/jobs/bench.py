@@ -4,6 +4,7 @@ import multiprocessing
 import resource
 import sys
 import tempfile
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -62,7 +63,8 @@ def _measure(recipe: Recipe, synthetic: Synthetic | None, steps: int) -> Result:
             recipe = synthetic.apply(recipe, Path(stack.enter_context(tempfile.TemporaryDirectory())))
         trainer = assemble(recipe, None, stack, StopRequests(), random_model if synthetic else load_model)
         trainer.send_weights()
-        records = [trainer.train_step() for _ in range(steps + 1)][1:]
+        # A step whose filter keeps no group has no keys for learning.
+        records = [defaultdict(float, trainer.train_step()) for _ in range(steps + 1)][1:]
         for record in records:
             record["timing_s/learn"] = record["timing_s/old_log_prob"] + record["timing_s/update_actor"]
         return {

@@ -73,7 +73,7 @@ def _try_env(factory: EnvFactory, config: EnvConfig, questions: Questions, chat:
     turn = Completion(tokens, [0.0] * len(tokens), End.STOP)
     short = config.model_copy(update={"max_turns": min(config.max_turns, 2)})
     rules = Rules(short, factory, Dialogue(chat, config.tool_calls == "text"), Request([], 2, 0, len(tokens)))
-    [group] = Rounds(rules, lambda requests: [[turn] for _ in requests]).play(questions.train[:1], [0])
+    [group] = Rounds(rules, lambda requests, continues: [[turn] for _ in requests]).play(questions.train[:1], [0])
     for episode in group.episodes:
         if isinstance(episode.outcome, Failure):
             raise UserError(f"the environment fails in a trial episode: {episode.outcome.reason}")

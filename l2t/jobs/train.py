@@ -1,5 +1,6 @@
 """`l2t train` and `l2t resume`."""
 
+import gc
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -82,6 +83,7 @@ def assemble(
         fingerprints["model.path"] = cast.fingerprint
         refuse_changes(checkpoint, fingerprints, chat)
         sampler = stack.enter_context(closing(start_sampler(recipe, chat)))
+    gc.freeze()  # or each full collection would walk the libraries' million objects
     learner = Learner(recipe, method, cast)
     rollouts = Rollouts(recipe, chat, sampler, judge, stop.requested)
     skills = Curriculum(recipe, questions, rollouts, setup, cast.fingerprint)

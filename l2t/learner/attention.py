@@ -34,12 +34,11 @@ class Segment:
     keys: Tensor  # [K]
     mask: Tensor  # [queries, 1, at most K], to add to the last keys' scores; every query sees the keys before those
 
-    def weigh(self, query: Tensor, key: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
-        """Its queries [H, queries·Q, D], its keys [H, K, D], and the attention weights [H, queries·Q, K]."""
-        query, key = self.rows(query), key.index_select(1, self.keys)
-        scores = torch.baddbmm(query.new_empty(()), query, key.mT, beta=0, alpha=scale)
-        scores.view(len(key), len(self.mask), -1, len(self.keys))[..., -self.mask.shape[-1] :].add_(self.mask)
-        return query, key, scores.softmax(-1)
+    def weigh(self, queries: Tensor, keys: Tensor, scale: float) -> Tensor:
+        """From its queries [H, queries·Q, D] and its keys [H, K, D] to the attention weights [H, queries·Q, K]."""
+        scores = torch.baddbmm(queries.new_empty(()), queries, keys.mT, beta=0, alpha=scale)
+        scores.view(len(keys), len(self.mask), -1, len(self.keys))[..., -self.mask.shape[-1] :].add_(self.mask)
+        return scores.softmax(-1)
 
     def rows(self, states: Tensor) -> Tensor:
         return states[self.queries].transpose(0, 1).flatten(1, 2).contiguous()
@@ -47,11 +46,19 @@ class Segment:
     def put(self, rows: Tensor, states: Tensor) -> None:
         states[self.queries] = rows.unflatten(1, (len(self.mask), -1)).transpose(0, 1)
 
+    def add(self, part: Tensor, total: Tensor) -> None:
+        """Adds what belongs to its keys, [H, K, D], to what belongs to all, [H, N, D]."""
+        rows = self.keys + total.shape[1] * torch.arange(len(total), device=total.device)[:, None]
+        total.flatten(0, 1).index_add_(0, rows.flatten(), part.flatten(0, 1).to(total.dtype))
+
 
 class Segmented:
     """For CPUs: attention segment by segment, so that cost is linear in the pack."""
 
-    def __init__(self, subtree_end: Tensor, positions: Tensor, window: int | None, dtype: torch.dtype) -> None:
+    def __init__(
+        self, subtree_end: Tensor, positions: Tensor, window: int | None, dtype: torch.dtype, room: int = 0
+    ) -> None:
+        """If a head has at most `room` attention weights, they are kept for the backward pass."""
         self.segments: list[Segment] = []
         ancestors = positions[:0]
         for start in range(0, len(positions), BLOCK):
@@ -63,47 +70,49 @@ class Segmented:
             mask = torch.where(seen[:, None, common:], 0.0, -torch.inf).to(dtype)
             self.segments.append(Segment(slice(start, start + BLOCK), F.pad(keys, spare), mask))
             ancestors = keys[subtree_end[keys] > start + BLOCK]
+        self.keep = sum(len(segment.mask) * len(segment.keys) for segment in self.segments) <= room
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         grouped = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1))
         scale = scale or query.shape[-1] ** -0.5
-        output = _SegmentedAttention.apply(grouped, key[0].contiguous(), value[0].contiguous(), scale, self.segments)
+        output = _SegmentedAttention.apply(grouped, key[0].contiguous(), value[0].contiguous(), scale, self)
         return output.flatten(1, 2)[None]
 
 
 class _SegmentedAttention(torch.autograd.Function):
     """Queries and output are [N, H, Q, D], with Q query heads to each of H key heads; keys and values are [H, N, D].
 
-    Plain matrix products, which in bfloat16 take a quarter of the time of torch's fused CPU kernel. The weights are
-    computed again in the backward pass: kept, they would grow with the square of the depth.
+    Plain matrix products, which in bfloat16 take a quarter of the time of torch's fused CPU kernel. Unless the weights
+    are few, the backward pass computes them again, since they grow with the square of the depth.
     """
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float, segments: list[Segment]) -> Tensor:
-        ctx.save_for_backward(query, key, value)
-        ctx.scale, ctx.segments = scale, segments
-        output = query.new_empty(*query.shape[:3], value.shape[-1])
-        for segment in segments:
-            segment.put(segment.weigh(query, key, scale)[2] @ value.index_select(1, segment.keys), output)
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float, plan: Segmented) -> Tensor:
+        output, kept = query.new_empty(*query.shape[:3], value.shape[-1]), []
+        for segment in plan.segments:
+            keys, values = (states.index_select(1, segment.keys) for states in (key, value))
+            weights = segment.weigh(segment.rows(query), keys, scale)
+            segment.put(torch.bmm(weights, values), output)
+            kept.append(weights if plan.keep else None)
+        ctx.save_for_backward(query, key, value, *kept)
+        ctx.scale, ctx.segments = scale, plan.segments
         return output
 
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value = ctx.saved_tensors
+        query, key, value, *kept = ctx.saved_tensors
         d_query = query.new_empty(query.shape)
-        d_key, d_value = (x.new_zeros(x.transpose(0, 1).shape, dtype=torch.float32) for x in (key, value))
-        for segment in ctx.segments:
-            queries, keys, weights = segment.weigh(query, key, ctx.scale)
-            d_rows = segment.rows(d_output)
-            d_weights = d_rows @ value.index_select(1, segment.keys).mT
-            d_scores = torch._softmax_backward_data(d_weights, weights, -1, weights.dtype)
-            segment.put(d_scores @ keys, d_query)
-            for total, part in ((d_key, queries.mT @ d_scores), (d_value, d_rows.mT @ weights)):
-                total.index_add_(
-                    0, segment.keys, part.permute(2, 0, 1).to(total.dtype, memory_format=torch.contiguous_format)
-                )
-        d_key *= ctx.scale
-        return d_query.mul_(ctx.scale), d_key.to(key).transpose(0, 1), d_value.to(value).transpose(0, 1), None, None
+        d_key, d_value = (states.new_zeros(states.shape, dtype=torch.float32) for states in (key, value))
+        for segment, weights in zip(ctx.segments, kept, strict=True):
+            queries, d_rows = segment.rows(query), segment.rows(d_output)
+            keys, values = (states.index_select(1, segment.keys) for states in (key, value))
+            if weights is None:
+                weights = segment.weigh(queries, keys, ctx.scale)
+            d_scores = torch._softmax_backward_data(torch.bmm(d_rows, values.mT), weights, -1, weights.dtype)
+            segment.put(torch.bmm(d_scores, keys), d_query)
+            segment.add(torch.bmm(d_scores.mT, queries), d_key)
+            segment.add(torch.bmm(weights.mT, d_rows), d_value)
+        return d_query.mul_(ctx.scale), d_key.mul_(ctx.scale).to(key), d_value.to(value), None, None
 
 
 class Flex:
@@ -149,8 +158,10 @@ def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
 class TreeAttention:
     """One pack's attention. Layers with the same window share a mask."""
 
-    def __init__(self, subtree_end: Tensor, positions: Tensor, dtype: torch.dtype, windows: set[int | None]) -> None:
-        kind = Flex if positions.is_cuda else Segmented
+    def __init__(
+        self, subtree_end: Tensor, positions: Tensor, dtype: torch.dtype, windows: set[int | None], room: int
+    ) -> None:
+        kind = Flex if positions.is_cuda else functools.partial(Segmented, room=room)
         self.by_window = {window: kind(subtree_end, positions, window, dtype) for window in windows}
 
 

@@ -21,6 +21,7 @@ from l2t.seeds import derive_seed
 
 Loader = Callable[[ModelConfig, torch.dtype], Any]
 AVERAGE = "average"  # an EMA teacher's adapter
+ATTENTION_ROOM = 2**19  # weights of a head that a CPU keeps for the backward pass, unless a teacher needs the memory
 
 
 class Cast:
@@ -36,7 +37,7 @@ class Cast:
         if self.adapted and teacher and teacher.update == "ema":
             self.adapted.add_adapter(AVERAGE, self.adapted.peft_config[ADAPTER], autocast_adapter_dtype=False)
             self.adapted.eval()
-        self.student = TrainedModel(Policy(model), self.train)
+        self.student = TrainedModel(Policy(model, 0 if teacher else ATTENTION_ROOM), self.train)
         if self.train.gradient_checkpointing:
             self.student.policy.checkpoint_layers()
         if self.train.fast_path:

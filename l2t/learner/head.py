@@ -18,7 +18,7 @@ from l2t.methods.objective import Readout
 Logits = Callable[[Tensor], Tensor]
 """From the indices of C tokens to the logits that predict them, [C, vocabulary]."""
 
-CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}
+CHUNK_LOGITS = {"cpu": 3 * 2**24, "cuda": 2**28}
 BLOCK_LOGITS = {"cpu": 2**20, "cuda": 2**28}  # of a chunk, in float32 at once; a CPU's block stays in its cache
 
 
@@ -49,7 +49,7 @@ class Reader:
             facts = torch.column_stack([everything >= question.taught, question.watched, targets, question.keys])
             distinct, inverse = facts.unique(dim=0, return_inverse=True)
             rows = everything[: len(distinct)].scatter_reduce(0, inverse, everything, "amin", include_self=False)
-            size = self._chunk_size(targets)
+            size = self._chunk_size(rows, wide=self.method.distills and not self.method.top_k)
         taught = int((rows < question.taught).sum())
         chunks = [
             (chunk, teacher)
@@ -64,12 +64,11 @@ class Reader:
     @torch.no_grad()
     def logprobs(self, logits: Logits, targets: Tensor) -> Tensor:
         """[T], of a model that gets no gradient."""
-        chunks = torch.arange(len(targets), device=targets.device).split(self._chunk_size(targets))
-        return torch.cat([self._pick(logits(rows), targets[rows, None])[:, 0] for rows in chunks])
+        return self._picks(logits, torch.arange(len(targets), device=targets.device), targets[:, None])[:, 0]
 
-    def _chunk_size(self, targets: Tensor) -> int:
-        whole = self.method.distills and not self.method.top_k  # which takes several float32 copies of a chunk
-        return max(CHUNK_LOGITS[targets.device.type] // self.vocabulary // (4 if whole else 1), 1)
+    def _chunk_size(self, rows: Tensor, wide: bool) -> int:
+        """`wide` is for work that takes several float32 copies of a chunk."""
+        return max(CHUNK_LOGITS[rows.device.type] // self.vocabulary // (6 if wide else 1), 1)
 
     def _read_chunk(self, question: Question, rows: Tensor, teacher: Logits | None, drop: bool) -> Tensor:
         """[C, 5], in the order of `Readout`'s fields."""
@@ -103,7 +102,14 @@ class Reader:
         entropy = logits.new_zeros(len(rows), dtype=torch.promote_types(logits.dtype, torch.float32))
         for some in watched.nonzero()[:, 0].split(_block_size(logits)):
             entropy[some] = _entropy(self._logprobs(logits.index_select(0, some)))
-        return {"ids": ids, "entropy": entropy} | ({"teacher": self._pick(teacher(rows), ids)} if teacher else {})
+        return {"ids": ids, "entropy": entropy} | ({"teacher": self._picks(teacher, rows, ids)} if teacher else {})
+
+    def _picks(self, logits: Logits, rows: Tensor, ids: Tensor) -> Tensor:
+        """Of a model without gradient, which may be a mixture of two in float32."""
+        size = self._chunk_size(rows, wide=True) if self.chunked else len(rows)
+        return torch.cat(
+            [self._pick(logits(some), at) for some, at in zip(rows.split(size), ids.split(size), strict=True)]
+        )
 
     def _pick(self, logits: Tensor, ids: Tensor) -> Tensor:
         """The log-probabilities of the tokens `ids` [C, k]."""
@@ -129,11 +135,11 @@ class _Pick(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_picked: Tensor) -> tuple[Tensor, None, None]:
         logits, ids = ctx.saved_tensors
-        d_logits = torch.empty_like(logits)
-        tensors = (logits, ids, d_picked / ctx.temperature, d_logits)
-        for block, some, d_some, d_block in zip(*(x.split(_block_size(logits)) for x in tensors), strict=True):
+        d_logits = logits.detach()  # nothing reads the logits again, so their gradient takes their place
+        tensors = (d_logits, ids, d_picked / ctx.temperature)
+        for block, some, d_some in zip(*(x.split(_block_size(logits)) for x in tensors), strict=True):
             spread = _tempered(block, ctx.temperature).softmax(-1).mul_(-d_some.sum(-1, keepdim=True))
-            d_block.copy_(spread.scatter_add_(1, some, d_some))
+            block.copy_(spread.scatter_add_(1, some, d_some))
         return d_logits, None, None
 
 

@@ -63,9 +63,9 @@ class Output:
 class Policy(nn.Module):
     """The module that DeepSpeed wraps."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, attention_room: int = 0) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.attention_room = model, attention_room
         self.text_config = model.config.get_text_config()
         self.own_attention = model.config._attn_implementation
         self.savings = PLAIN
@@ -142,7 +142,9 @@ class Policy(nn.Module):
         return {
             "input_ids": F.pad(pack.tokens, (0, padding)).to(device),
             "position_ids": positions[None].clone(),
-            "tree": attention.TreeAttention(subtree_end, positions, self.model.dtype, self.windows),
+            "tree": attention.TreeAttention(
+                subtree_end, positions, self.model.dtype, self.windows, self.attention_room
+            ),
         }
 
     def _borrow_head(self, states: Tensor) -> tuple[Tensor, ...]:

@@ -13,9 +13,9 @@ import psutil
 
 from l2t.errors import UserError
 from l2t.metrics.history import STEP
-from l2t.metrics.terminal import inert
 from l2t.notes import note
 from l2t.recipe.schema import Recipe
+from l2t.text import inert
 
 MODES = ("auto", "online", "offline", "disabled")
 DEFAULT_ENVIRONMENT = {"WANDB_INIT_TIMEOUT": "30", "WANDB_FINISH_TIMEOUT": "20"}

@@ -23,13 +23,9 @@ def draw(logits: Tensor, temperature: float, top_p: float, uniforms: list[float]
 
 def _draw(logits: Tensor, temperature: float, top_p: float, uniforms: Tensor) -> tuple[Tensor, Tensor]:
     """Tokens and their probabilities, both [B, 1]."""
-    weights = logits.to(torch.float32, copy=True)
-    weights -= weights.amax(-1, keepdim=True)
+    weights = (logits.float() if temperature in (0, 1) else logits.float() / temperature).softmax(-1)
     if temperature == 0:
-        return weights.argmax(-1, keepdim=True), 1 / weights.exp_().sum(-1, keepdim=True)
-    if temperature != 1:
-        weights /= temperature
-    weights.exp_()
+        return logits.argmax(-1, keepdim=True), weights.amax(-1, keepdim=True)
     return _from_nucleus(weights, top_p, uniforms, CANDIDATES) if top_p < 1 else _from_all(weights, uniforms)
 
 

@@ -38,6 +38,8 @@ class Packed:
     def output(self, member: int, inputs: Tensor) -> Tensor:
         if inputs is not self.inputs or member not in self.outputs:
             joined = torch.ops.mkldnn._linear_pointwise.default(inputs, self.weight, None, "none", [], "")
+            if len(self.sizes) == 1:
+                return joined
             self.outputs = dict(enumerate(joined.split_with_sizes(self.sizes, -1)))
         self.inputs = inputs if len(self.outputs) > 1 else None
         return self.outputs.pop(member)

@@ -13,7 +13,6 @@ from l2t.chat import Chat
 from l2t.envs import EnvFactory, env_factory
 from l2t.errors import RunError, Stopped, UserError
 from l2t.machine import Stopwatch, compute_dtype, memory_advice
-from l2t.metrics.terminal import inert
 from l2t.notes import note
 from l2t.recipe.schema import Recipe, RolloutConfig
 from l2t.rewards import Scorer
@@ -22,7 +21,7 @@ from l2t.rollout.episodes import Rounds
 from l2t.rollout.game import Rules
 from l2t.rollout.sampler import Completion, EngineSettings, Request, Sampler
 from l2t.seeds import derive_seed
-from l2t.types import Episode, Failure, Group, Reward, Task
+from l2t.types import Episode, Failure, Group, Reward, Task, episodes_of
 
 SAMPLING_ADVICE = "Lower rollout.gpu_memory_fraction or rollout.max_new_tokens."
 
@@ -104,7 +103,7 @@ class Rollouts:
         if len(shares) < ranks.size():
             raise Stopped
         groups = [shares[i % len(shares)][i // len(shares)] for i in range(len(tasks))]
-        self._report_failures([episode.outcome for group in groups for episode in group.episodes])
+        self._report_failures([episode.outcome for episode in episodes_of(groups)])
         return groups
 
     def _report_failures(self, outcomes: list[Reward | Failure]) -> None:
@@ -112,9 +111,9 @@ class Rollouts:
         if not failures:
             return
         if self.recipe.env:
-            note(f"The environment failed in {len(failures)} of {len(outcomes)} episodes: {inert(failures[0].reason)}")
+            note(f"The environment failed in {len(failures)} of {len(outcomes)} episodes: {failures[0].reason}")
         elif len(failures) < len(outcomes):
-            note(f"The reward failed on {len(failures)} of {len(outcomes)} samples: {inert(failures[0].reason)}")
+            note(f"The reward failed on {len(failures)} of {len(outcomes)} samples: {failures[0].reason}")
         else:
             raise RunError(f"the reward failed on all {len(failures)} samples. The first time:\n{failures[0].reason}")
 

@@ -14,6 +14,7 @@ _FORMS = (
 )
 _SPACE = re.compile(r"\s*")
 _DECODER = json.JSONDecoder()
+USUAL_LIMIT_S = 1.0  # for each test, where the data states none
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +35,8 @@ class Suite:
 
     def allowance(self, timeout_s: float) -> float:
         """The seconds for all tests together. A program that keeps to the data's own limit is never too slow."""
-        each = min(self.time_limit, timeout_s) if math.isfinite(self.time_limit) else 0
+        unstated = USUAL_LIMIT_S if self.cases else 0  # asserts share one process, so their number costs nothing
+        each = min(self.time_limit if math.isfinite(self.time_limit) else unstated, timeout_s)
         return max(timeout_s, each * len(self.cases or self.asserts))
 
 
