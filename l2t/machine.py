@@ -1,6 +1,7 @@
 """What l2t assumes of, and sets in, the process and its device."""
 
 import ctypes
+import gc
 import mmap
 import os
 import platform
@@ -44,6 +45,18 @@ def _keep_freed_memory(libc: ctypes.CDLL) -> None:
     if block := libc.malloc(size):
         libc.madvise(ctypes.c_void_p(block & -mmap.PAGESIZE), size, mmap.MADV_HUGEPAGE)
         libc.free(ctypes.c_void_p(block))
+
+
+@contextmanager
+def long_lived() -> Iterator[None]:
+    """Spares the garbage collector from walking the libraries and the data, while they load and ever after."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+    gc.collect()
+    gc.freeze()
 
 
 def compute_dtype(setting: str) -> torch.dtype:

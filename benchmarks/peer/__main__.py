@@ -18,7 +18,7 @@ import psutil
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.peer.cases import CASES, TARGETS, Case, write_recipe
+from benchmarks.peer.cases import CASES, PEERS, TARGETS, Case, write_recipe
 
 PHASES = {
     "sampling": ["gen"],
@@ -90,18 +90,20 @@ def run_trl(case: Case, recipe: Path, python: str, extra: list[str]) -> Run:
         "GLOO_SOCKET_IFNAME": "lo",
     }
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={case.ranks}"] if case.ranks > 1 else []
-    options = [f"--ranks={case.ranks}", *(["--stock"] if case.stock else []), *extra]
+    options = [f"--ranks={case.ranks}", *extra]
     return watch([python, *launcher, "-m", "benchmarks.peer.trl_trainer", str(recipe), *options], environment)
 
 
 def table(name: str, runs: dict[str, Run]) -> Table:
-    shown = Table(name, *runs, *(["times as fast"] if len(runs) == 2 else []))
+    """Median seconds, with the range."""
+    shown = Table(name, *runs)
     for phase in ["whole step", *PHASES]:
         times = [run.seconds[phase] for run in runs.values()]
-        ratio = [f"{median(times[1]) / median(times[0]):.2f}"] if len(runs) == 2 and median(times[0]) > 0.2 else []
-        shown.add_row(phase, *(f"{median(t):.2f} s ({min(t):.2f} to {max(t):.2f})" for t in times), *ratio)
+        shown.add_row(phase, *(f"{median(t):.2f} s ({min(t):.2f} to {max(t):.2f})" for t in times))
     shown.add_row("tokens in all", *(f"{sum(run.tokens):,.0f}" for run in runs.values()))
     shown.add_row("peak memory", *(f"{run.peak_gib:.2f} GiB" for run in runs.values()))
+    steps = [median(run.seconds["whole step"]) for run in runs.values()]
+    shown.add_row("step, relative", *(f"{step / steps[0]:.2f}" for step in steps))
     return shown
 
 
@@ -109,7 +111,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to trl_trainer.py.")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(TARGETS))
     parser.add_argument("--steps", type=int, default=3, help="to time, after one to warm up")
-    parser.add_argument("--only", choices=["l2t", "trl"])
+    parser.add_argument("--only", nargs="+", choices=["l2t", *PEERS], help="the trainers to run")
     parser.add_argument("--data", type=Path, help="the SDPO repository's datasets folder, for tooluse and chemistry")
     parser.add_argument("--trl-python", default=".venv-trl/bin/python")
     parser.add_argument("--out", type=Path, help="append every step's figures to this JSON Lines file")
@@ -120,11 +122,13 @@ def main() -> None:
         case, runs = CASES[name], {}
         with tempfile.TemporaryDirectory() as folder:
             recipe = write_recipe(case, options.steps + 1, Path(folder), options.data)
-            if options.only != "trl":
-                runs["l2t"] = run_l2t(case, recipe)
-            if options.only != "l2t":
-                runs["TRL"] = run_trl(case, recipe, options.trl_python, extra)
-        Console(width=100).print(table(name, runs))
+            for trainer in options.only or ["l2t", *case.peers]:
+                runs[trainer] = (
+                    run_trl(case, recipe, options.trl_python, PEERS[trainer] + extra)
+                    if trainer in PEERS
+                    else run_l2t(case, recipe)
+                )
+        Console(width=130).print(table(name, runs))
         if options.out:
             with options.out.open("a") as out:
                 print(json.dumps({"case": name} | {key: vars(run) for key, run in runs.items()}), file=out)

@@ -30,24 +30,25 @@ class Case:
     settings: dict = field(default_factory=dict)  # more of the recipe
     shop: bool = False  # the laptop shop recipe as it is, with its own rewards, stop tokens and ties
     ranks: int = 1
-    stock: bool = False  # TRL runs its output head on prompt tokens too, as it does on a CPU unless patched
+    peers: tuple[str, ...] = ("TRL",)
 
 
+PEERS = {"TRL compiled": ["--compile"], "TRL": [], "TRL stock": ["--stock"]}
+BOTH = ("TRL compiled", "TRL")
 TARGETS = {
-    "grpo": Case(),
-    "tied": Case(tied=3),
-    "sdpo": Case(settings={"method": {"name": "sdpo"}}),
-    "long": Case(prompt_tokens=64, new_tokens=256),
-    "stock": Case(stock=True),
+    "grpo": Case(peers=tuple(PEERS)),
+    "tied": Case(tied=3, peers=BOTH),
+    "sdpo": Case(settings={"method": {"name": "sdpo"}}, peers=BOTH),
+    "long": Case(prompt_tokens=64, new_tokens=256, peers=BOTH),
 }
 CASES = TARGETS | {
-    "tooluse": Case(file="tooluse/test.json"),
+    "tooluse": Case(prompts=2, file="tooluse/test.json"),
     "chemistry": Case(file="sciknoweval/chemistry/test.json"),
-    "360m": Case(prompts=2, model="HuggingFaceTB/SmolLM2-360M-Instruct"),
+    "360m": Case(prompts=1, model="HuggingFaceTB/SmolLM2-360M-Instruct"),
     "groups-of-4": Case(samples=4),
-    "groups-of-16": Case(prompts=2, samples=16),
-    "lora": Case(settings={"model": {"lora": {"rank": 16}}}),
-    "two-ranks": Case(ranks=2),
+    "groups-of-16": Case(prompts=1, samples=16),
+    "lora": Case(prompts=2, settings={"model": {"lora": {"rank": 16}}}),
+    "two-ranks": Case(prompts=2, ranks=2),
     "shop": Case(shop=True),
 }
 

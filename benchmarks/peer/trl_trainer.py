@@ -200,7 +200,7 @@ def main() -> None:
     parser.add_argument("--micro-batch", type=int, default=2)
     parser.add_argument("--attention", default="eager")
     parser.add_argument("--autocast", action="store_true")
-    parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--compile", action="store_true", help="needs a C++ compiler")
     options = parser.parse_args()
     recipe, timer = load_recipe(options.recipe, []), Timer()
     if not options.stock:  # this module asks only to decide whether the head skips the prompt, as it does on a GPU

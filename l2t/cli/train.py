@@ -11,7 +11,7 @@ import typer
 from l2t.cli.launch import spread_over
 from l2t.cli.shared import Devices, Overrides, RecipeArgument
 from l2t.errors import RunError, UserError
-from l2t.notes import is_leader
+from l2t.notes import is_leader, note
 
 if TYPE_CHECKING:
     from l2t.runs.locate import Start
@@ -65,10 +65,13 @@ def _run(start: "Start") -> None:
         if leader and not start.resuming:  # at once, so that a run that is killed while it loads can be resumed
             start.folder.write_settings(start.recipe, start.overridden)
         try:
-            from l2t.jobs.train import train
+            if not start.has_nothing_to_do():
+                from l2t.jobs.train import train
 
-            train(start)
+                train(start)
         except UserError:
             if leader and not start.resuming:
                 start.folder.forget_if_unused()
             raise
+    steps = start.recipe.train.steps
+    note(f"Finished {steps} steps in {start.folder.path}. To go on, resume with a larger train.steps.")

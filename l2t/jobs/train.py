@@ -1,6 +1,5 @@
 """`l2t train` and `l2t resume`."""
 
-import gc
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -12,7 +11,7 @@ from l2t.learner.cast import Cast, Loader
 from l2t.learner.learner import Learner
 from l2t.learner.models import load_model
 from l2t.learner.probe import SAMPLE_TEXT
-from l2t.machine import memory_advice, tune_process
+from l2t.machine import long_lived, memory_advice, tune_process
 from l2t.methods import build_method
 from l2t.metrics.history import STEP
 from l2t.metrics.log import Logger
@@ -44,7 +43,8 @@ def train(start: Start) -> None:
         checkpoint = _checkpoint(start)
         changes = start.changes(checkpoint)
         stop = StopRequests()
-        trainer = assemble(recipe, checkpoint, stack, stop)
+        with long_lived():
+            trainer = assemble(recipe, checkpoint, stack, stop)
         record: dict[str, Any] = {STEP: 0}
         if checkpoint:
             state = trainer.saver.restore(checkpoint)
@@ -62,7 +62,6 @@ def train(start: Start) -> None:
             except Stopped:
                 note(f"Stopped after step {trainer.step}. Continue with `l2t resume {folder.path}`.")
                 raise
-    note(f"Finished {trainer.step} steps in {folder.path}. To go on, resume with a larger train.steps.")
 
 
 def assemble(
@@ -83,7 +82,6 @@ def assemble(
         fingerprints["model.path"] = cast.fingerprint
         refuse_changes(checkpoint, fingerprints, chat)
         sampler = stack.enter_context(closing(start_sampler(recipe, chat)))
-    gc.freeze()  # or each full collection would walk the libraries' million objects
     learner = Learner(recipe, method, cast)
     rollouts = Rollouts(recipe, chat, sampler, judge, stop.requested)
     skills = Curriculum(recipe, questions, rollouts, setup, cast.fingerprint)

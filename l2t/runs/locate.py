@@ -36,6 +36,13 @@ class Start:
             path = shlex.quote(str(self.folder.path))
             raise UserError(f"{path} already holds a run. Continue it with `l2t resume {path}`, or set output_dir.")
 
+    def has_nothing_to_do(self) -> bool:
+        """Whether this resumes, unchanged, a run whose last step is saved and logged."""
+        last = self.folder.checkpoint(self.recipe.train.steps)
+        if not self.resuming or self.checkpoint or last.flaw() or not self.folder.logged(last.step):
+            return False
+        return self.folder.latest() == last and not self.changes(last)
+
     def changes(self, checkpoint: Checkpoint | None) -> list[str]:
         """Against the checkpoint's own recipe, so that an edit of the run's recipe.yaml shows too."""
         old, new = flatten(load_recipe((checkpoint or self.folder).path / RECIPE)), flatten(self.recipe)
