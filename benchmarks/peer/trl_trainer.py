@@ -6,7 +6,7 @@ It runs in TRL's own environment. l2t only reads the recipe and the rows here, a
 import argparse
 import time
 from collections import defaultdict
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 import torch.distributed as dist
@@ -21,12 +21,13 @@ from vllm import LLM, SamplingParams
 
 from benchmarks.peer.reward import score
 from l2t.chat import Chat
+from l2t.envs import env_factory
 from l2t.machine import Stopwatch
 from l2t.recipe.load import load_recipe
 from l2t.recipe.schema import Recipe
 from l2t.rollout import vllm_compat
 from l2t.rollout.questions import Questions
-from l2t.rollout.rollouts import Rollouts, open_judge
+from l2t.rollout.rollouts import Rollouts
 from l2t.rollout.sampler import Completion
 from l2t.types import End
 
@@ -64,8 +65,12 @@ class Shop:
     """The rollout function, the reward function and l2t's `Sampler`, all on TRL's vLLM."""
 
     def __init__(self, recipe: Recipe, tasks: list, timer: Timer) -> None:
-        self.tasks, self.timer, self.chat = tasks, timer, Chat(recipe.model)
-        self.rollouts = Rollouts(recipe, self.chat, self, open_judge(recipe, tasks).__enter__())
+        self.recipe, self.tasks, self.timer = recipe, tasks, timer
+
+    @cached_property
+    def rollouts(self) -> Rollouts:
+        """Not before vLLM has started, which fails once the shop's search library has loaded numba."""
+        return Rollouts(self.recipe, Chat(self.recipe.model), self, env_factory(self.recipe.env, self.tasks))
 
     def play(self, prompts: list[str], trainer: GRPOTrainer) -> dict[str, list]:
         self.llm = trainer.vllm_generation.llm
