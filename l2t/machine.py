@@ -5,10 +5,12 @@ import gc
 import mmap
 import os
 import platform
+import resource
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import torch
@@ -39,6 +41,11 @@ def _keep_freed_memory(libc: ctypes.CDLL) -> None:
     libc.mallopt(largest_fast_bin, 0)  # scraps in fast bins keep the free blocks around them from merging
     libc.mallopt(trim_threshold, -1)
     libc.mallopt(most_mappings, 0)
+    limited = any(
+        resource.getrlimit(kind)[0] != resource.RLIM_INFINITY for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)
+    )
+    if limited or Path("/proc/sys/vm/overcommit_memory").read_text().strip() == "2":
+        return  # unused addresses count as memory here
     # Ask for huge pages in the addresses that the heap will grow into. They take no memory until they are used.
     size = ctypes.c_size_t(psutil.virtual_memory().total // 2)
     libc.malloc.restype = ctypes.c_void_p

@@ -103,6 +103,15 @@ def test_other_attention_layers(tmp_path, changes):
     assert errors(model, REQUESTS, engine.sample(REQUESTS)).max() < 1e-4
 
 
+def test_large_key_biases_do_not_round_the_scores_away(tmp_path):
+    model = tiny_model(model_type="qwen2", rope_parameters={"rope_type": "default", "rope_theta": 1e12})
+    for layer in model.model.layers:
+        slowest = slice(layer.self_attn.head_dim - 1, None, layer.self_attn.head_dim)  # position hardly turns these
+        layer.self_attn.q_proj.bias.data[slowest] = layer.self_attn.k_proj.bias.data[slowest] = 200
+        layer.self_attn.q_proj.weight.data[slowest] = layer.self_attn.k_proj.weight.data[slowest] = 0
+    assert errors(model, REQUESTS, start(tmp_path, model, dtype=torch.bfloat16).sample(REQUESTS)).mean() < 0.03
+
+
 def test_saved_buffers_come_with_the_weights(tmp_path):
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "num_dense_layers": 0}
     model = tiny_model("hybrid", model_type="lfm2_moe", **experts)

@@ -56,6 +56,7 @@ CASES = TARGETS | {
 def write_recipe(case: Case, steps: int, folder: Path, data: Path | None) -> Path:
     recipe = {
         "output_dir": str(folder / "run"),
+        "model": {"dtype": "bfloat16"},
         "train": {"steps": steps, "prompts_per_step": case.prompts},
         "validation": {"every": 0},
         "checkpoint": {"every": 0},
@@ -66,8 +67,9 @@ def write_recipe(case: Case, steps: int, folder: Path, data: Path | None) -> Pat
         recipe["train"]["lr"] = 1e-6  # the default, so that the two policies stay alike
     else:
         (folder / "rows.json").write_text(json.dumps(_rows(case, steps, data)))
+        model = recipe["model"] | {"path": str(_without_stop_token(case.model, folder / "model"))}
         recipe |= case.settings | {
-            "model": {"path": str(_without_stop_token(case.model, folder / "model"))} | case.settings.get("model", {}),
+            "model": model | case.settings.get("model", {}),
             "data": {"train": str(folder / "rows.json")},
             "reward": {"function": f"{HERE / 'reward.py'}:score"},
             "rollout": {"samples_per_prompt": case.samples, "max_new_tokens": case.new_tokens},

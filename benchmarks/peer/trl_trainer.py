@@ -31,14 +31,14 @@ from l2t.rollout.rollouts import Rollouts
 from l2t.rollout.sampler import Completion
 from l2t.types import End
 
-CACHE_TOKENS = 16384  # every sample of a step fits at once
+CACHE_TOKENS = 16384  # every sample of a step fits at once; episodes get twice as many
 
 
 class Timer(TrainerCallback):
     """The update is whatever of a step is not sampling, rewards or sending weights."""
 
     def __init__(self) -> None:
-        self.clock, self.start, self.tokens = Stopwatch(), 0.0, defaultdict(int)
+        self.clock, self.start, self.tokens = Stopwatch(), 0.0, 0
 
     def timed(self, phase: str, function):
         def call(*args, **kwargs):
@@ -48,12 +48,12 @@ class Timer(TrainerCallback):
         return call
 
     def on_step_begin(self, *args, **kwargs) -> None:
-        self.clock, self.start = Stopwatch(), time.perf_counter()
+        self.clock, self.start, self.tokens = Stopwatch(), time.perf_counter(), 0
 
     def on_step_end(self, args, state, control, **kwargs) -> None:
         seconds = self.clock.seconds
         seconds["update_actor"] = time.perf_counter() - self.start - sum(seconds.values())
-        tokens = torch.tensor(self.tokens.pop("total"))
+        tokens = torch.tensor(self.tokens)
         if args.world_size > 1:
             dist.all_reduce(tokens)
         if state.is_world_process_zero:
@@ -85,7 +85,7 @@ class Shop:
             columns["logprobs"].append([drawn.get(place, 0.0) for place in places])
             columns["env_mask"].append([int(place in drawn) for place in places])
             columns["scores"].append(episode.reward.score)
-            self.timer.tokens["total"] += len(episode.tokens)
+            self.timer.tokens += len(episode.tokens)
         return columns
 
     def sample(self, requests, *_, **__) -> list[list[Completion]]:
@@ -169,14 +169,15 @@ def build(recipe: Recipe, options: argparse.Namespace, timer: Timer):
             args=grpo(), train_dataset=rows, rollout_func=shop.play, reward_funcs=lambda scores, **_: scores, **common
         )
 
-    def reward(prompts, completions, completion_ids, tied, **_) -> list[float]:
+    def reward(completions, completion_ids, tied, length, **_) -> list[float]:
         with timer.clock("reward"):
             scores = [score(c[0]["content"], {"tied": t}) for c, t in zip(completions, tied, strict=True)]
-        rendered = tokenizer.apply_chat_template(prompts, add_generation_prompt=True).input_ids
-        timer.tokens["total"] += sum(map(len, rendered + completion_ids))
+        timer.tokens += sum(length) + sum(map(len, completion_ids))
         return scores
 
     rows = Dataset.from_list([{"prompt": task.messages, "tied": task.row["tied"]} for task in tasks])
+    rendered = tokenizer.apply_chat_template([task.messages for task in tasks], add_generation_prompt=True)
+    rows = rows.add_column("length", list(map(len, rendered.input_ids)))
     if recipe.method.name == "sdpo":
         config = SDPOConfig(**arguments(recipe, options), **distillation(recipe))
         return SDPOTrainer(args=config, train_dataset=rows, reward_funcs=reward, **common)
@@ -192,7 +193,7 @@ def tune_vllm(recipe: Recipe) -> None:
         dtype="bfloat16",
         enforce_eager=True,
         block_size=32,
-        kv_cache_memory_bytes=CACHE_TOKENS * token_bytes,
+        kv_cache_memory_bytes=CACHE_TOKENS * token_bytes * (2 if recipe.env else 1),
         compilation_config={"custom_ops": ["all"]},
     )
 

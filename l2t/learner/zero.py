@@ -24,8 +24,8 @@ BUCKET = {"cpu": 2**22, "cuda": 2**27}  # gradient elements in one collective
 
 def _config(train: TrainConfig, dtype: torch.dtype) -> dict[str, Any]:
     zero: dict[str, Any] = {"stage": train.zero_stage, "reduce_bucket_size": BUCKET[ranks.device().type]}
-    if ranks.size() == 1 and train.zero_stage < 3:
-        zero["reduce_scatter"] = False  # there is no one to scatter to, and it copies every gradient three times
+    if ranks.device().type == "cpu" and train.zero_stage < 3:
+        zero["reduce_scatter"] = False  # with gloo it is an all-reduce too, but copies every gradient three times
     if train.zero_stage == 3:
         # Teachers, adapters and fillers change the order of the modules from pass to pass, so nothing is prefetched.
         zero |= {"stage3_prefetch_bucket_size": 0, "stage3_max_reuse_distance": 0}

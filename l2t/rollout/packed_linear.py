@@ -50,6 +50,11 @@ class PackedLinear(nn.Module):
         super().__init__()
         self.packed, self.member, self.bias = packed, member, bias
 
+    @property
+    def weight(self) -> Tensor | None:
+        """Some models ask a projection for its weight's dtype."""
+        return self.packed.weight
+
     def forward(self, inputs: Tensor) -> Tensor:
         output = self.packed.output(self.member, inputs)
         return output if self.bias is None else output + self.bias

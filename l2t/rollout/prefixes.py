@@ -40,7 +40,7 @@ class Span:
         # The query heads that share a key head pass as more queries, which every kernel supports.
         folded, mask = query.reshape(len(keys), -1, query.shape[-1]), self.masks[call.window]
         keys, values = keys.index_select(1, slots), values.index_select(1, slots)
-        if query.is_cpu:  # in bfloat16, twice as fast as its fused kernel
+        if query.is_cpu and not call.biased:  # in bfloat16, twice as fast as its fused kernel
             output = torch.baddbmm(mask, folded, keys.mT, alpha=call.scale).softmax(-1) @ values
         else:
             output = scaled_dot_product_attention(folded[None], keys[None], values[None], mask, scale=call.scale)

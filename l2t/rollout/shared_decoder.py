@@ -89,8 +89,8 @@ class SharedDecoder:
         queries = call.query.reshape(rows * heads, -1, size)  # [B·H, Q, D]
         widths = [keys.shape[1], own_keys.shape[1]]
 
-        shared = _scores(queries.index_select(0, to_grid).view(len(keys), -1, size), keys)  # [G·H, S·Q, P]
-        own = _scores(queries, own_keys).index_select(0, to_grid).view(len(keys), -1, widths[1])
+        shared = _scores(queries.index_select(0, to_grid).view(len(keys), -1, size), keys, call.biased)  # [G·H, S·Q, P]
+        own = _scores(queries, own_keys, call.biased).index_select(0, to_grid).view(len(keys), -1, widths[1])
         scores = torch.cat([shared, own], -1).view(len(self.lengths), -1, sum(widths))
         weights = torch.add(self._mask(call.window, *widths), scores, alpha=call.scale, out=scores).softmax(-1)
         shared, own = weights.to(values.dtype).view(len(to_grid), -1, sum(widths)).split(widths, -1)
@@ -132,7 +132,8 @@ class SharedDecoder:
         return self.masks[window]
 
 
-def _scores(queries: Tensor, keys: Tensor) -> Tensor:
-    """In float32 on a GPU. A CPU cannot multiply narrower matrices into that, and rounds as eager attention does."""
-    wider = keys.is_cuda and keys.dtype != torch.float32
-    return torch.bmm(queries, keys.mT, torch.float32) if wider else torch.bmm(queries, keys.mT)
+def _scores(queries: Tensor, keys: Tensor, biased: bool) -> Tensor:
+    """A GPU multiplies bfloat16 into float32. A CPU cannot, so where it may, it rounds as eager attention does."""
+    if keys.is_cuda and keys.dtype != torch.float32:
+        return torch.bmm(queries, keys.mT, torch.float32)
+    return torch.bmm(queries.float(), keys.float().mT) if biased else torch.bmm(queries, keys.mT)

@@ -23,6 +23,7 @@ class Call:
     scale: float
     window: int | None
     supported: bool
+    biased: bool  # keys with a bias, as in Qwen2, can give scores too large for bfloat16 to tell apart
 
 
 def _attention(
@@ -30,7 +31,9 @@ def _attention(
 ) -> tuple[Tensor, None]:
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     supported = attention_mask is None and all(options.get(name) is None for name in UNSUPPORTED)
-    call = Call(getattr(module, "layer_idx", -1), query, key, value, scale, options.get("sliding_window"), supported)
+    biased = getattr(getattr(module, "k_proj", None), "bias", None) is not None
+    layer, window = getattr(module, "layer_idx", -1), options.get("sliding_window")
+    call = Call(layer, query, key, value, scale, window, supported, biased)
     return options["l2t_attend"](call), None
 
 

@@ -34,10 +34,11 @@ class TransformersSampler:
         self.names = self.model.state_dict().keys() - self.model.all_tied_weights_keys.keys()
         token_bytes = enable_sharing(self.model)
         self.shares_prompts = token_bytes is not None
-        self.cache_tokens = _cache_bytes(self.model, settings) // (token_bytes or _estimate_token_bytes(self.model))
+        budget = _cache_bytes(self.model, settings) // (token_bytes or _estimate_token_bytes(self.model))
+        self.prefixes = Prefixes(self.model, limit=budget // 4 if self.shares_prompts else 0)
+        self.cache_tokens = budget - self.prefixes.limit
         packs = self.shares_prompts and can_pack(settings.device, settings.dtype)
         self.packed = pack_linears(self.model) if packs else {}
-        self.prefixes = Prefixes(self.model, self.cache_tokens // 2)
         self.awake = False
 
     @torch.no_grad()

@@ -41,7 +41,8 @@ class Start:
         last = self.folder.checkpoint(self.recipe.train.steps)
         if not self.resuming or self.checkpoint or last.flaw() or not self.folder.logged(last.step):
             return False
-        return self.folder.latest() == last and not self.changes(last)
+        went_on = self.folder.logged(last.step + 1) or self.changes(None)
+        return self.folder.latest() == last and not (went_on or self.changes(last))
 
     def changes(self, checkpoint: Checkpoint | None) -> list[str]:
         """Against the checkpoint's own recipe, so that an edit of the run's recipe.yaml shows too."""
