@@ -32,7 +32,8 @@ class Packed:
     def load(self, name: str, weight: Tensor) -> None:
         self.parts[name] = weight.detach().to("cpu", self.dtype, copy=len(self.names) > 1)
         if len(self.parts) == len(self.names):
-            dense = torch.cat([self.parts.pop(name) for name in self.names])
+            parts = [self.parts.pop(name) for name in self.names]
+            dense = torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
             self.weight = torch.ops.mkldnn._reorder_linear_weight(dense, TYPICAL_ROWS)
 
     def output(self, member: int, inputs: Tensor) -> Tensor:
