@@ -94,3 +94,13 @@ def test_the_sandbox_runs_programs(l2t, tmp_path):
     row = {"prompt": "Add.", "kind": "code", "tests": "assert add(1, 2) == 3", "responses": programs}
     (tmp_path / "code.jsonl").write_text(json.dumps(row))
     assert json.loads(l2t("score", "code.jsonl", "--json"))["val-core/code/acc/mean@2"] == 0.5
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only glibc has the cache")
+def test_the_command_starts_again_with_the_allocators_cache_off(l2t, tmp_path, monkeypatch):
+    monkeypatch.setitem(ENVIRONMENT, "GLIBC_TUNABLES", "glibc.malloc.top_pad=4096")
+    seen = "os.environ['GLIBC_TUNABLES'] == 'glibc.malloc.tcache_count=0:glibc.malloc.top_pad=4096'"
+    (tmp_path / "reward.py").write_text(f"import os\ndef score(response, row): return float({seen})")
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "a", "response": "b"}')
+    metrics = json.loads(l2t("score", "rows.jsonl", "reward.function=reward.py:score", "--json"))
+    assert [value for key, value in metrics.items() if key.startswith("val-core")] == [1]
