@@ -9,7 +9,7 @@ import resource
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -44,7 +44,9 @@ def _keep_freed_memory(libc: ctypes.CDLL) -> None:
     limited = any(
         resource.getrlimit(kind)[0] != resource.RLIM_INFINITY for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)
     )
-    if limited or Path("/proc/sys/vm/overcommit_memory").read_text().strip() == "2":
+    with suppress(OSError):  # a hardened service cannot see this file
+        limited |= Path("/proc/sys/vm/overcommit_memory").read_text().strip() == "2"
+    if limited:
         return  # unused addresses count as memory here
     # Ask for huge pages in the addresses that the heap will grow into. They take no memory until they are used.
     size = ctypes.c_size_t(psutil.virtual_memory().total // 2)

@@ -22,6 +22,7 @@ from tests.commands import (
     results,
     samples,
     saved_steps,
+    wait_for,
     weights,
 )
 
@@ -87,7 +88,9 @@ def test_two_torchrun_nodes_train_like_two_ranks(project, on_two):
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     programs = [[*torchrun, f"--master-port={port}", f"--node-rank={node}", "-m", "l2t"] for node in range(2)]
     for node in [project.start("train", "base.yaml", env=loopback, program=program) for program in programs]:
-        node.expect(0)
+        wait_for(lambda node=node: node.status() is not None)
+        # When node 0's torchrun exits first, the other logs a traceback of its own, after l2t has ended.
+        node.expect(0, traceback="Error waiting on exit barrier" in node.err)
     assert_same_run(project.run, on_two)
 
 
