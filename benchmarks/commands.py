@@ -17,6 +17,7 @@ import numpy as np
 import yaml
 
 from benchmarks.analysis import METHODS, write_run
+from benchmarks.lines import step_values
 from l2t.data.builtin import generate
 from l2t.processes import L2T
 
@@ -83,9 +84,8 @@ def measure(arguments: str, folder: Path) -> str:
     with subprocess.Popen([*L2T, *arguments.split()], cwd=folder, **pipes) as process:
         for line in process.stdout:
             output.append(line)
-            if line.startswith("step:"):
-                values = dict(pair.split(":") for pair in line.split(" - "))
-                step, save = (float(values[f"timing_s/{key}"]) for key in ("step", "save_checkpoint"))
+            if values := step_values(line):
+                step, save = values["timing_s/step"], values["timing_s/save_checkpoint"]
                 before = time.perf_counter() - start - step - save
                 parts = f" (start-up {before:.1f}, step {step:.1f}, save {save:.1f})"
     if process.returncode:

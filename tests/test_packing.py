@@ -65,6 +65,12 @@ def dense_mask(pack, window):
     return attention.visible(nodes[:, None], nodes, pack.subtree_end, pack.positions, window)
 
 
+def random_states(pack):
+    """Queries, keys and values, with two query heads to a key head."""
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(1, heads, len(pack.positions), 16, generator=generator) for heads in (4, 2, 2)]
+
+
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("kind", [attention.Segmented, attention.Flex])
 @pytest.mark.parametrize("window", [None, 200])
@@ -72,8 +78,7 @@ def dense_mask(pack, window):
 @given(sequences.filter(lambda sequences: len(sequences) > 2))
 def test_attention_equals_that_under_the_dense_mask(kind, window, sequences):
     pack = stretched(sequences)
-    generator = torch.Generator().manual_seed(0)
-    query, key, value = (torch.randn(1, heads, len(pack.positions), 16, generator=generator) for heads in (4, 2, 2))
+    query, key, value = random_states(pack)
     expected = F.scaled_dot_product_attention(query, key, value, dense_mask(pack, window), enable_gqa=True)
     actual = kind(pack.subtree_end, pack.positions, window, torch.float32)(query, key, value, None)
     torch.testing.assert_close(actual, expected.transpose(1, 2), atol=1e-5, rtol=1e-4)
@@ -85,8 +90,7 @@ def test_attention_equals_that_under_the_dense_mask(kind, window, sequences):
 @given(sequences.filter(lambda sequences: len(sequences) > 2))
 def test_segmented_gradients_equal_those_under_the_dense_mask(window, room, sequences):
     pack = stretched(sequences)
-    generator = torch.Generator().manual_seed(0)
-    inputs = [torch.randn(1, n, len(pack.positions), 16, generator=generator).requires_grad_() for n in (4, 2, 2)]
+    inputs = [states.requires_grad_() for states in random_states(pack)]
     expected = F.scaled_dot_product_attention(*inputs, dense_mask(pack, window), enable_gqa=True)
     actual = attention.Segmented(pack.subtree_end, pack.positions, window, torch.float32, room)(*inputs, None)
     gradients = [torch.autograd.grad(output.square().sum(), inputs) for output in (actual, expected)]

@@ -18,6 +18,7 @@ import psutil
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks.lines import step_values
 from benchmarks.peer.cases import CASES, PEERS, TARGETS, Case, write_recipe
 
 PHASES = {
@@ -45,14 +46,14 @@ def watch(command: list[str], environment: dict[str, str]) -> Run:
         threading.Thread(target=_watch_memory, args=(process, run), daemon=True).start()
         for line in process.stdout:
             output.append(line)
-            if not line.startswith("step:"):
+            now, values = time.perf_counter(), step_values(line)
+            if not values:
                 continue
-            now, values = time.perf_counter(), dict(pair.split(":") for pair in line.split(" - "))
             if last:
-                times = {name: sum(float(values.get(f"timing_s/{k}", 0)) for k in ks) for name, ks in PHASES.items()}
+                times = {name: sum(values.get(f"timing_s/{k}", 0.0) for k in ks) for name, ks in PHASES.items()}
                 for name, seconds in ({"whole step": now - last} | times).items():
                     run.seconds.setdefault(name, []).append(seconds)
-                run.tokens.append(float(values["perf/total_num_tokens"]))
+                run.tokens.append(values["perf/total_num_tokens"])
             last = now
     if process.returncode:
         raise SystemExit("".join(output[-60:]))
