@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from transformers import GenerationConfig, TopPLogitsWarper
 
 from l2t.errors import RunError, Stopped
+from l2t.lean.layer import FAMILY, Layer
 from l2t.learner.models import merged_weights
 from l2t.rollout import decoding, prefixes, shared_decoder
 from l2t.rollout.draw import draw
@@ -16,7 +17,7 @@ from l2t.rollout.packed_linear import can_pack, pack_linears
 from l2t.rollout.sampler import EngineSettings, Request
 from l2t.rollout.transformers_engine import TransformersSampler
 from l2t.types import End
-from tests.tiny import ARCHITECTURES, tiny_model
+from tests.tiny import ARCHITECTURES, ornate_model, tiny_model
 
 STOPS = frozenset(range(0, 259, 16))
 NEEDS_GPU = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
@@ -100,6 +101,15 @@ def test_other_attention_layers(tmp_path, changes):
     model = tiny_model(**changes)
     engine = start(tmp_path, model)
     assert engine.shares_prompts == (changes["model_type"] == "qwen2")
+    assert errors(model, REQUESTS, engine.sample(REQUESTS)).max() < 1e-4
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", FAMILY)
+def test_lean_layers(tmp_path, family, device):
+    model = ornate_model(family)
+    engine = start(tmp_path, model, device)
+    assert all(isinstance(layer.forward, Layer) for layer in engine.model.model.layers)
     assert errors(model, REQUESTS, engine.sample(REQUESTS)).max() < 1e-4
 
 

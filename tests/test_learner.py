@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from l2t.errors import RunError, UserError
 from l2t.learner import zero_cpu
 from l2t.learner.models import merged_weights
+from l2t.learner.policy import PLAIN
 from l2t.machine import Stopwatch
 from tests import rank_cases
 from tests.learning import learn, make_learner, master_weights, move_student, random_batch, relative_error
@@ -137,7 +138,7 @@ def test_an_adapter_reaches_the_sampler_and_leaves_the_base_bit_identical(tiny, 
     tokens = torch.arange(3, 40)[None]
     untrained = plain(tokens).logits.float()
     plain.load_state_dict(merged, strict=False)
-    model.set_attn_implementation("sdpa")
+    learner.student.policy.use(PLAIN)
     trained = model(tokens.to(model.device)).logits.float().cpu()
     assert relative_error(plain(tokens).logits.float(), trained) < 0.25 * relative_error(untrained, trained)
 
@@ -157,7 +158,8 @@ class PeakMemory(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
-        for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)):
+        dense = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor) and not leaf.is_sparse]
+        for storage in (leaf.untyped_storage() for leaf in dense):
             if storage.nbytes() > 2**16 and id(storage) not in self.live:
                 self.live[id(storage)] = storage.nbytes()
                 weakref.finalize(storage, self.live.pop, id(storage))

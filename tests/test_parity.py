@@ -3,11 +3,13 @@
 import pytest
 import torch
 
+from l2t.lean.layer import FAMILY, Layer
 from l2t.learner import head
 from l2t.learner.packing import Tree
 from l2t.learner.passes import Planner
 from l2t.learner.policy import Savings
 from tests.learning import learn, make_learner, move_student, random_batch, relative_error
+from tests.tiny import ornate_model, tiny_tokenizer
 
 pytestmark = [pytest.mark.usefixtures("lone_rank"), pytest.mark.device]
 
@@ -98,6 +100,18 @@ def test_other_architectures(tiny, capsys, architecture, tree):
     assert_same(fast, plain, random_batch(5, stem=200))
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU trains with the model's own layers")
+@pytest.mark.parametrize("family", FAMILY)
+@pytest.mark.parametrize("settings", ["train.zero_stage=2", "train.zero_stage=3", "model.lora.rank=4"])
+def test_lean_layers(tmp_path, family, settings):
+    ornate_model(family).save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    fast, plain = pair(str(tmp_path), "method.name=srpo", settings)
+    assert all(isinstance(layer.forward, Layer) for layer in fast.student.policy.model.model.layers)
+    assert not any("forward" in vars(module) for module in plain.student.policy.model.modules())
+    assert_same(fast, plain, random_batch(5, stem=200))
+
+
 def test_a_model_that_scales_its_logits_runs_its_own_head(tiny, capsys):
     fast, plain = pair(tiny("llama", model_type="granite", logits_scaling=3.0))
     assert fast.student.policy.savings == Savings(tree=True, lazy_head=False)
@@ -114,7 +128,7 @@ def test_the_probe_catches_what_the_config_does_not_declare(tiny, capsys, monkey
 def test_gradient_checkpointing_recomputes_layers_and_changes_nothing(tiny):
     model, calls = tiny("qwen3", attention_dropout=0.5), []
     fast = move_student(make_learner(model, "train.gradient_checkpointing=true", "train.diagnostic_fraction=0.01"))
-    fast.student.policy.model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+    fast.student.policy.model.model.layers[0].mlp.up_proj.register_forward_pre_hook(lambda *_: calls.append(1))
     assert_same(fast, move_student(make_learner(model, "train.fast_path=false")), random_batch(7, [[0, 1, 1]]))
     assert len(calls) == 2
 

@@ -58,6 +58,21 @@ def tiny_model(architecture="llama", seed=0, **changes):
     return AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
 
 
+def ornate_model(family):
+    """With whichever the family has of biases, sliding windows and scaled angles."""
+    windows = {"use_sliding_window": True, "max_window_layers": 1} if family.startswith("qwen") else {}
+    model = tiny_model(
+        model_type=family,
+        attention_bias=True,
+        mlp_bias=True,
+        rope_parameters={"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0},
+        **windows | ({} if family == "llama" else {"sliding_window": 5}),
+    )
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)  # biases start at 0, and the norms' weights at 1
+    return model
+
+
 def save_tiny_model(folder, architecture="llama", seed=0, **changes):
     tiny_model(architecture, seed, **changes).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ class Segment:
 
     queries: slice
     keys: Tensor  # [K]
+    runs: list[tuple[int, int, int]]  # of consecutive keys: where each starts in the pack and in `keys`, and its length
     mask: Tensor  # [queries, 1, at most K], to add to the last keys' scores; every query sees the keys before those
 
     def weigh(self, queries: Tensor, keys: Tensor, scale: float) -> Tensor:
@@ -48,8 +50,8 @@ class Segment:
 
     def add(self, part: Tensor, total: Tensor) -> None:
         """Adds what belongs to its keys, [H, K, D], to what belongs to all, [H, N, D]."""
-        rows = self.keys + total.shape[1] * torch.arange(len(total), device=total.device)[:, None]
-        total.flatten(0, 1).index_add_(0, rows.flatten(), part.flatten(0, 1).to(total.dtype))
+        for start, place, length in self.runs:
+            total.narrow(1, start, length).add_(part.narrow(1, place, length))
 
 
 class Segmented:
@@ -66,9 +68,9 @@ class Segmented:
             keys = torch.cat([ancestors, queries])
             spare = (0, -len(keys) % CPU_MULTIPLE)
             seen = F.pad(visible(queries[:, None], keys, subtree_end, positions, window), spare)
-            common = int(seen.all(0).int().argmin())
+            common = int(seen.all(0).int().argmin()) // CPU_MULTIPLE * CPU_MULTIPLE
             mask = torch.where(seen[:, None, common:], 0.0, -torch.inf).to(dtype)
-            self.segments.append(Segment(slice(start, start + BLOCK), F.pad(keys, spare), mask))
+            self.segments.append(Segment(slice(start, start + BLOCK), F.pad(keys, spare), _runs(keys), mask))
             ancestors = keys[subtree_end[keys] > start + BLOCK]
         self.keep = sum(len(segment.mask) * len(segment.keys) for segment in self.segments) <= room
 
@@ -77,6 +79,11 @@ class Segmented:
         scale = scale or query.shape[-1] ** -0.5
         output = _SegmentedAttention.apply(grouped, key[0].contiguous(), value[0].contiguous(), scale, self)
         return output.flatten(1, 2)[None]
+
+
+def _runs(keys: Tensor) -> list[tuple[int, int, int]]:
+    places = [0, *((keys.diff() > 1).nonzero()[:, 0] + 1).tolist(), len(keys)]
+    return [(int(keys[place]), place, end - place) for place, end in pairwise(places)]
 
 
 class _SegmentedAttention(torch.autograd.Function):

@@ -37,13 +37,12 @@ class Cast:
         if self.adapted and teacher and teacher.update == "ema":
             self.adapted.add_adapter(AVERAGE, self.adapted.peft_config[ADAPTER], autocast_adapter_dtype=False)
             self.adapted.eval()
-        self.student = TrainedModel(Policy(model, 0 if teacher else ATTENTION_ROOM), self.train)
-        if self.train.gradient_checkpointing:
-            self.student.policy.checkpoint_layers()
+        policy = Policy(model, 0 if teacher else ATTENTION_ROOM, self.train.gradient_checkpointing)
+        self.student = TrainedModel(policy, self.train)
         if self.train.fast_path:
             # ZeRO-3 swaps weights in hooks inside a layer, which the compiler cannot follow.
             may_compile = self.train.compile and self.train.zero_stage < 3 and model.device.type == "cuda"
-            self.student.policy.use(choose_savings(self.student.policy, self.student.run, probe_tokens, may_compile))
+            policy.use(choose_savings(policy, self.student.run, probe_tokens, may_compile))
 
         self.average: MovingAverage | None = None
         self.reference: Mixture = [(1.0, self._initial)] if method.config.kl_coef else []

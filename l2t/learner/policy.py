@@ -2,18 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from l2t import ranks
+from l2t.lean import make_lean
 from l2t.learner import attention
 from l2t.learner.models import whole_shape
-from l2t.learner.norm import lighten
 from l2t.learner.packing import Layout, Pack, Rows, Tree
 
 
@@ -63,30 +65,29 @@ class Output:
 class Policy(nn.Module):
     """The module that DeepSpeed wraps."""
 
-    def __init__(self, model: Any, attention_room: int = 0) -> None:
+    def __init__(self, model: Any, attention_room: int = 0, checkpointed: bool = False) -> None:
         super().__init__()
-        self.model, self.attention_room = model, attention_room
+        self.model, self.attention_room, self.checkpointed = model, attention_room, checkpointed
         self.text_config = model.config.get_text_config()
         self.own_attention = model.config._attn_implementation
-        self.savings = PLAIN
+        self.changed: list[Any] = []  # the modules that may have been given another `forward`
+        self.use(PLAIN)
 
     def use(self, savings: Savings) -> None:
-        self.savings = savings
+        self.savings, on_cpu = savings, ranks.device().type == "cpu"
         self.model.set_attn_implementation(attention.NAME if savings.tree else self.own_attention)
-        norms: list[Any] = [module for module in self.model.modules() if type(module).__name__.endswith("RMSNorm")]
-        for module in self._layers() + norms:
+        for module in self.changed:
             vars(module).pop("forward", None)
-        if savings.compiled:
-            for layer in self._layers():  # they share their code, so it is compiled once
+        layers: list[Any] = [part for part in self.model.modules() if isinstance(part, GradientCheckpointingLayer)]
+        self.changed = layers + (make_lean(self.model, trained=True) if savings.tree and on_cpu else [])
+        for layer in layers:
+            if savings.compiled:  # they share their code, so it is compiled once
                 layer.forward = torch.compile(layer.forward, dynamic=True)
-        elif savings.tree and ranks.device().type == "cpu":
-            for norm in norms:
-                lighten(norm)
-
-    def checkpoint_layers(self) -> None:
-        self.model.gradient_checkpointing_enable({"use_reentrant": False})  # the name that all of version 5 knows
-        for layer in self._layers():
-            layer.training = True  # a layer checkpoints only then; its children, with the dropout, stay as they are
+            if self.checkpointed:  # Transformers' own checkpointing may be part of the `forward` that was replaced
+                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+        # The head gives a tied embedding a dense gradient already. The rows that were read need not make a second.
+        embedding, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+        embedding.sparse = on_cpu and savings.lazy_head and embedding.weight is head.weight
 
     def forward(self, texts: list[Text]) -> tuple[Tensor, ...]:
         """States, nodes and the head's weights. ZeRO-3 needs them as plain tensors; `run` puts them together."""
@@ -94,7 +95,7 @@ class Policy(nn.Module):
         pack = self.savings.layout.pack([text.inputs for text in texts])
         places = [place[np.array(text.sampled) - 1] for place, text in zip(pack.places, texts, strict=True)]
         nodes = torch.from_numpy(np.concatenate(places)).to(device)
-        inputs = self._tree_inputs(pack) if self.savings.tree else {"input_ids": pack.tokens.to(device)}
+        inputs = self._tree_inputs(pack, nodes) if self.savings.tree else {"input_ids": pack.tokens.to(device)}
         if not self.savings.lazy_head:
             return nodes, self.model(**inputs, use_cache=False).logits.flatten(0, 1).index_select(0, nodes)
         states = self.model.base_model(**inputs, use_cache=False).last_hidden_state
@@ -127,10 +128,7 @@ class Policy(nn.Module):
         kinds = getattr(self.text_config, "layer_types", None) or ["sliding_attention"]
         return {window if kind == "sliding_attention" else None for kind in kinds}
 
-    def _layers(self) -> list[Any]:
-        return [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
-
-    def _tree_inputs(self, pack: Pack) -> dict[str, Any]:
+    def _tree_inputs(self, pack: Pack, nodes: Tensor) -> dict[str, Any]:
         assert pack.positions is not None and pack.subtree_end is not None
         device, length = self.model.device, len(pack.positions)
         # A GPU gets whole blocks, and at least two, since torch.compile treats a size of 1 as a special case.
@@ -139,13 +137,17 @@ class Policy(nn.Module):
         padding = blocks if device.type == "cuda" else -length % attention.CPU_MULTIPLE
         positions = F.pad(pack.positions, (0, padding)).to(device)
         subtree_end = torch.cat([pack.subtree_end, torch.arange(length, length + padding) + 1]).to(device)
-        return {
+        inputs = {
             "input_ids": F.pad(pack.tokens, (0, padding)).to(device),
             "position_ids": positions[None].clone(),
             "tree": attention.TreeAttention(
                 subtree_end, positions, self.model.dtype, self.windows, self.attention_room
             ),
         }
+        if device.type == "cpu":  # in whole runs, so that the products have few shapes
+            runs = torch.arange(len(positions)).view(-1, attention.CPU_MULTIPLE)
+            inputs["wanted"] = runs[(nodes // attention.CPU_MULTIPLE).unique()].flatten()
+        return inputs
 
     def _borrow_head(self, states: Tensor) -> tuple[Tensor, ...]:
         """Calls the head for its weights instead of its product, because ZeRO-3 gathers them only inside a call."""

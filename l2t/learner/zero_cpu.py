@@ -10,13 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from l2t import ranks
+
 PIECE = 2**19  # elements; a wider copy of so many stays in the processor's cache
 NEEDED = (
     "_use_compact_grad_partition_buffer",
     "_get_compact_grad_partition_buffer",
     "_release_preflattened_grad_buffers",
     "_add_to_grad_partition_buffer",
+    "_get_compact_grad_partition_slice",
     "get_grad_norm_direct",
+    "reduce_independent_p_g_buckets_and_remove_grads",
 )
 
 
@@ -26,6 +30,8 @@ def lighten(zero: Any) -> None:
         zero.get_grad_norm_direct = partial(_norm, zero.get_grad_norm_direct)
         if zero._use_compact_grad_partition_buffer(0):
             _keep_gradient(zero)
+            if ranks.size() == 1 and zero.partition_gradients:
+                zero.reduce_independent_p_g_buckets_and_remove_grads = partial(_accumulate, zero)
 
 
 def _add(total: Tensor | None, gradient: Tensor) -> None:
@@ -33,6 +39,14 @@ def _add(total: Tensor | None, gradient: Tensor) -> None:
     if total is not None:
         for piece, added in zip(_pieces(total), _pieces(gradient), strict=True):
             piece.add_(added)
+
+
+def _accumulate(zero: Any, parameter: Tensor, group: int) -> None:
+    """A lone rank has nothing to reduce, so a pass's gradient need not go through a bucket."""
+    if parameter.grad is not None:
+        total = zero._get_compact_grad_partition_slice(group, 0, zero.get_param_id(parameter), parameter.numel())
+        _add(total, parameter.grad)
+        parameter.grad = None
 
 
 def _norm(whole_norm: Callable[..., Tensor], gradients: list[Tensor], *rest: Any, **options: Any) -> Tensor:

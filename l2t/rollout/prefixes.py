@@ -95,10 +95,12 @@ class Prefixes:
             positions += range(len(span.slots) - len(span.tokens), len(span.slots))
             ends += [len(tokens) - 1] * span.ends_prompt
         tensor = partial(torch.tensor, device=self.model.device)
+        wanted = tensor(ends or [0])
         output = self.model(
             tensor([tokens]),
             position_ids=tensor([positions]),
-            logits_to_keep=tensor(ends or [0]),
+            logits_to_keep=wanted,
+            wanted=wanted,
             use_cache=False,
             l2t_attend=partial(self._attend, spans, first),
         )

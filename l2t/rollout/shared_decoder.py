@@ -4,11 +4,13 @@ Shapes: G prompts of up to P tokens, B rows with T tokens of their own, at most 
 with Q query heads each, and D numbers to a head.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
 from l2t.rollout.decoding import fill_gaps
@@ -25,7 +27,7 @@ class SharedDecoder:
         self.model, self.prefixes = model, prefixes
         self.device, self.dtype = model.device, model.dtype
         self.prompt_cache: dict[int, list[Tensor]] = {}  # each layer's keys and values, [G, H, P, D]
-        self.row_cache: dict[int, list[Tensor]] = {}  # the same, [B, H, T or more, D]
+        self.row_cache: dict[int, list[Tensor]] = {}  # the same, [B, H, D, T or more] and [B, H, T or more, D]
         self.lengths: list[int] = []  # [G]
         self.owners: list[int] = []  # [B] each row's prompt
         self.steps = 0  # T
@@ -86,29 +88,32 @@ class SharedDecoder:
         to_grid, to_rows = self._indices(heads)
         own_keys, own_values = (stored.flatten(0, 1) for stored in self._append(call))
         keys, values = (stored.flatten(0, 1) for stored in self.prompt_cache[call.layer])
-        queries = call.query.reshape(rows * heads, -1, size)  # [B·H, Q, D]
-        widths = [keys.shape[1], own_keys.shape[1]]
+        queries = (call.query * call.scale).reshape(rows * heads, -1, size)  # [B·H, Q, D]
+        widths = [keys.shape[1], own_keys.shape[2]]
 
-        shared = _scores(queries.index_select(0, to_grid).view(len(keys), -1, size), keys, call.biased)  # [G·H, S·Q, P]
-        own = _scores(queries, own_keys, call.biased).index_select(0, to_grid).view(len(keys), -1, widths[1])
-        scores = torch.cat([shared, own], -1).view(len(self.lengths), -1, sum(widths))
-        weights = torch.add(self._mask(call.window, *widths), scores, alpha=call.scale, out=scores).softmax(-1)
-        shared, own = weights.to(values.dtype).view(len(to_grid), -1, sum(widths)).split(widths, -1)
+        gridded = queries.index_select(0, to_grid).view(len(keys), -1, size)  # [G·H, S·Q, D]
+        shared = _scores(torch.bmm, gridded, keys.mT, call.biased)
+        own = _scores(_narrow_product, queries, own_keys, call.biased).index_select(0, to_grid)
+        scores = torch.cat([shared, own.view(len(keys), -1, widths[1])], -1).view(len(self.lengths), -1, sum(widths))
+        mask = self._mask(call.window, *widths)
+        scores[..., -mask.shape[-1] :].add_(mask)
+        shared, own = scores.softmax(-1).to(values.dtype).view(len(to_grid), -1, sum(widths)).split(widths, -1)
 
         output = torch.bmm(shared.reshape(len(keys), -1, widths[0]), values)
         output = output.view(len(to_grid), queries.shape[1], -1).index_select(0, to_rows)
-        output.baddbmm_(own.contiguous().index_select(0, to_rows), own_values)
+        output += _narrow_product(own.contiguous().index_select(0, to_rows), own_values)
         return output.view(rows, 1, call.query.shape[1], -1)
 
     def _append(self, call: Call) -> list[Tensor]:
         if (self.steps - 1) % GROWTH == 0:
-            room = self.steps - 1 + GROWTH
-            grown = [new.new_zeros(*new.shape[:2], room, new.shape[3]) for new in (call.key, call.value)]
-            for larger, stored in zip(grown, self.row_cache.get(call.layer, ()), strict=False):
-                larger[:, :, : self.steps - 1] = stored
-            self.row_cache[call.layer] = grown
-        for stored, new in zip(self.row_cache[call.layer], (call.key, call.value), strict=True):
-            stored.narrow(2, self.steps - 1, 1).copy_(new)
+            keys, values = self.row_cache.get(call.layer) or (call.key.mT[..., :0], call.value[:, :, :0])
+            self.row_cache[call.layer] = [
+                pad(keys, (0, GROWTH)).contiguous(),
+                pad(values, (0, 0, 0, GROWTH)).contiguous(),
+            ]
+        keys, values = self.row_cache[call.layer]
+        keys.narrow(3, self.steps - 1, 1).copy_(call.key.mT)
+        values.narrow(2, self.steps - 1, 1).copy_(call.value)
         return self.row_cache[call.layer]
 
     def _indices(self, heads: int) -> tuple[Tensor, Tensor]:
@@ -121,19 +126,36 @@ class SharedDecoder:
         return self.indices[heads]
 
     def _mask(self, window: int | None, prompt_room: int, own_room: int) -> Tensor:
-        """[G, 1, P + T or more], to add to the scores."""
+        """[G, 1, any], to add to the last scores. Every row sees the keys before those."""
         if window not in self.masks:
             after = torch.arange(prompt_room, device=self.device) - self._tensor(self.lengths)[:, None, None]
             own = torch.arange(own_room, device=self.device).expand(len(after), 1, -1)
             hidden = torch.cat([after >= 0, own >= self.steps], -1)
             if window:
                 hidden |= torch.cat([after, own], -1) < self.steps - window
-            self.masks[window] = torch.where(hidden, -torch.inf, 0.0).to(self.dtype)
+            first = 0 if window else min(self.lengths)
+            self.masks[window] = torch.where(hidden[..., first:], -torch.inf, 0.0).to(self.dtype)
         return self.masks[window]
 
 
-def _scores(queries: Tensor, keys: Tensor, biased: bool) -> Tensor:
+def _scores(product: Callable[[Tensor, Tensor], Tensor], queries: Tensor, keys: Tensor, biased: bool) -> Tensor:
     """A GPU multiplies bfloat16 into float32. A CPU cannot, so where it may, it rounds as eager attention does."""
     if keys.is_cuda and keys.dtype != torch.float32:
-        return torch.bmm(queries, keys.mT, torch.float32)
-    return torch.bmm(queries.float(), keys.float().mT) if biased else torch.bmm(queries, keys.mT)
+        return torch.bmm(queries, keys, torch.float32)
+    return product(queries.float(), keys.float()) if biased else product(queries, keys)
+
+
+def _narrow_product(left: Tensor, right: Tensor) -> Tensor:
+    """`torch.bmm` for a `left` of few rows. A CPU's matrix kernels would first rearrange all of `right`."""
+    if not left.is_cpu:
+        return torch.bmm(left, right)
+    indices, starts = _bags(*left.shape)
+    sums = torch.embedding_bag(right.flatten(0, 1), indices, starts, False, 0, False, left.flatten(), True)[0]
+    return sums.view(*left.shape[:2], -1)
+
+
+@functools.lru_cache(2)
+def _bags(batch: int, rows: int, terms: int) -> tuple[Tensor, Tensor]:
+    """Each row of a product as a weighted sum of its own matrix's rows."""
+    indices = torch.arange(batch * terms, dtype=torch.int32).view(batch, 1, terms).expand(-1, rows, -1).flatten()
+    return indices, torch.arange(0, len(indices) + 1, terms, dtype=torch.int32)

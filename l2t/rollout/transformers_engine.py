@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, PreTrainedModel
 from transformers.initialization import no_init_weights
 
+from l2t.lean import make_lean
 from l2t.rollout.decoding import MAX_ROWS, Scheduler
 from l2t.rollout.packed_linear import can_pack, pack_linears
 from l2t.rollout.prefixes import Prefixes
@@ -39,6 +40,8 @@ class TransformersSampler:
         self.cache_tokens = budget - self.prefixes.limit
         packs = self.shares_prompts and can_pack(settings.device, settings.dtype)
         self.packed = pack_linears(self.model) if packs else {}
+        if self.shares_prompts:
+            make_lean(self.model, trained=False)
         self.awake = False
 
     @torch.no_grad()

@@ -1,5 +1,6 @@
-"""RMS normalisation for CPUs, which have no fused kernel for it."""
+"""RMS normalisation in one call, and with a backward pass for CPUs, which have no fused kernel for it."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
@@ -11,12 +12,15 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 
-def lighten(norm: Any) -> None:
-    """Left alone, the float32 copies that a model's norms keep are a quarter of its activations."""
-    if _is_plain(type(norm)):
-        norm.forward = lambda states: _RmsNorm.apply(states, norm.weight, norm.variance_epsilon)
-    else:
-        norm.forward = partial(checkpoint, norm.forward, use_reentrant=False, preserve_rng_state=False)
+def lean_norm(norm: Any, trained: bool) -> Callable[..., Any]:
+    """Left alone, the float32 copies that a trained model's norms keep are a quarter of its activations."""
+    if not _is_plain(type(norm)):
+        recomputed = partial(checkpoint, norm.forward, use_reentrant=False, preserve_rng_state=False)
+        return recomputed if trained else norm.forward
+    weight, epsilon = norm.weight, norm.variance_epsilon
+    if trained:
+        return lambda states: _RmsNorm.apply(states, weight, epsilon)
+    return lambda states: torch.rms_norm(states, weight.shape, weight, epsilon)
 
 
 def _is_plain(kind: Any) -> bool:

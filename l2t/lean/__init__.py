@@ -1,0 +1,25 @@
+"""Forward functions that give a model's own results in fewer operations, for the sampler and the learner alike."""
+
+from typing import Any
+
+from torch import nn
+
+from l2t.lean.layer import FAMILY, Layer, signed
+from l2t.lean.norm import lean_norm
+
+
+def make_lean(model: Any, trained: bool) -> list[nn.Module]:
+    """Gives some modules another `forward`, and returns them.
+
+    The model must have its final projections, and one of l2t's attention functions.
+    """
+    changed = [module for module in model.modules() if type(module).__name__.endswith("RMSNorm")]
+    for norm in changed:
+        norm.forward = lean_norm(norm, trained)
+    if type(model).__module__ in [f"transformers.models.{name}.modeling_{name}" for name in FAMILY]:
+        rotary, layers = model.base_model.rotary_emb, model.base_model.layers
+        rotary.forward = signed(rotary.forward)
+        for layer in layers:
+            layer.forward = Layer(layer, trained)
+        changed += [rotary, *layers]
+    return changed
