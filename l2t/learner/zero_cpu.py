@@ -1,4 +1,4 @@
-"""Keeps ZeRO-2 from growing a CPU's heap, which never gives memory back. No result depends on this module.
+"""Spares ZeRO-2 copies of the gradient, which take a CPU time and grow its heap. No result depends on this module.
 
 DeepSpeed has no setting for any of it, so these are private interfaces. A version without them is left as it is.
 """
@@ -20,6 +20,7 @@ NEEDED = (
     "_add_to_grad_partition_buffer",
     "_get_compact_grad_partition_slice",
     "get_grad_norm_direct",
+    "get_param_id",
     "reduce_independent_p_g_buckets_and_remove_grads",
 )
 

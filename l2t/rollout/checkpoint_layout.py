@@ -13,6 +13,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import set_zero3_state
 
 from l2t.errors import RunError
+from l2t.rollout.sampler import weight_names
 
 
 class CheckpointLayout:
@@ -22,7 +23,7 @@ class CheckpointLayout:
         config = AutoConfig.from_pretrained(model_path, trust_remote_code=trust_remote_code)
         with torch.device("meta"), set_zero3_state():  # holds no memory, and ZeRO-3 must not try to shard it
             self.skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
-        self.names = self.skeleton.state_dict().keys() - self.skeleton.all_tied_weights_keys.keys()
+        self.names = weight_names(self.skeleton)
         # Of a model such as Qwen3.5, Transformers builds the text part alone, under other names. So must the reader.
         is_part = type(self.skeleton.config) is not type(config)
         self.config_overrides = {"architectures": [type(self.skeleton).__name__]} if is_part else {}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -68,3 +68,8 @@ class Sampler(Protocol):
 
     def close(self) -> None:
         """Release everything."""
+
+
+def weight_names(model: Any) -> set[str]:
+    """What `load_weights` must be given for a Transformers model: a tied weight comes once."""
+    return model.state_dict().keys() - model.all_tied_weights_keys.keys()

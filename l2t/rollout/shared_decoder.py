@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import embedding_bag, pad
 from transformers import PreTrainedModel
 
 from l2t.rollout.decoding import fill_gaps
@@ -107,10 +107,8 @@ class SharedDecoder:
     def _append(self, call: Call) -> list[Tensor]:
         if (self.steps - 1) % GROWTH == 0:
             keys, values = self.row_cache.get(call.layer) or (call.key.mT[..., :0], call.value[:, :, :0])
-            self.row_cache[call.layer] = [
-                pad(keys, (0, GROWTH)).contiguous(),
-                pad(values, (0, 0, 0, GROWTH)).contiguous(),
-            ]
+            grown = pad(keys, (0, GROWTH)), pad(values, (0, 0, 0, GROWTH))
+            self.row_cache[call.layer] = [stored.contiguous() for stored in grown]
         keys, values = self.row_cache[call.layer]
         keys.narrow(3, self.steps - 1, 1).copy_(call.key.mT)
         values.narrow(2, self.steps - 1, 1).copy_(call.value)
@@ -150,7 +148,7 @@ def _narrow_product(left: Tensor, right: Tensor) -> Tensor:
     if not left.is_cpu:
         return torch.bmm(left, right)
     indices, starts = _bags(*left.shape)
-    sums = torch.embedding_bag(right.flatten(0, 1), indices, starts, False, 0, False, left.flatten(), True)[0]
+    sums = embedding_bag(indices, right.flatten(0, 1), starts, mode="sum", per_sample_weights=left.flatten())
     return sums.view(*left.shape[:2], -1)
 
 
@@ -158,4 +156,4 @@ def _narrow_product(left: Tensor, right: Tensor) -> Tensor:
 def _bags(batch: int, rows: int, terms: int) -> tuple[Tensor, Tensor]:
     """Each row of a product as a weighted sum of its own matrix's rows."""
     indices = torch.arange(batch * terms, dtype=torch.int32).view(batch, 1, terms).expand(-1, rows, -1).flatten()
-    return indices, torch.arange(0, len(indices) + 1, terms, dtype=torch.int32)
+    return indices, torch.arange(0, len(indices), terms, dtype=torch.int32)

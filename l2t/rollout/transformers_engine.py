@@ -15,7 +15,7 @@ from l2t.lean import make_lean
 from l2t.rollout.decoding import MAX_ROWS, Scheduler
 from l2t.rollout.packed_linear import can_pack, pack_linears
 from l2t.rollout.prefixes import Prefixes
-from l2t.rollout.sampler import Completion, EngineSettings, Request
+from l2t.rollout.sampler import Completion, EngineSettings, Request, weight_names
 from l2t.rollout.shared_decoder import SharedDecoder
 from l2t.rollout.sharing import caches_only_keys, enable_sharing
 
@@ -32,7 +32,7 @@ class TransformersSampler:
     def __init__(self, settings: EngineSettings) -> None:
         self.settings = settings
         self.model = _empty_model(settings)
-        self.names = self.model.state_dict().keys() - self.model.all_tied_weights_keys.keys()
+        self.names = weight_names(self.model)
         token_bytes = enable_sharing(self.model)
         self.shares_prompts = token_bytes is not None
         budget = _cache_bytes(self.model, settings) // (token_bytes or _estimate_token_bytes(self.model))
