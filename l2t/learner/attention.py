@@ -75,9 +75,10 @@ class Segmented:
         self.keep = sum(len(segment.mask) * len(segment.keys) for segment in self.segments) <= room
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        grouped = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1))
+        query, key, value = query.squeeze(0), key.squeeze(0), value.squeeze(0)  # indexing would copy the gradients
+        grouped = query.transpose(0, 1).unflatten(1, (len(key), -1))
         scale = scale or query.shape[-1] ** -0.5
-        output = _SegmentedAttention.apply(grouped, key[0].contiguous(), value[0].contiguous(), scale, self)
+        output = _SegmentedAttention.apply(grouped, key.contiguous(), value.contiguous(), scale, self)
         return output.flatten(1, 2)[None]
 
 

@@ -22,7 +22,7 @@ from l2t.seeds import derive_seed
 from l2t.types import Batch, Metrics, Sample, Trace
 
 ADVICE = "Lower train.max_tokens_per_pass, or set train.gradient_checkpointing=true."
-AMPLE_PASS = 768  # tokens; on a CPU a larger pass is only a few percent faster
+AMPLE_PASS = 640  # tokens; on a CPU a larger pass is only a few percent faster
 
 
 class Learner:
