@@ -2,27 +2,28 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+
+from l2t.lean.recompute import recomputed
 
 
 def lean_norm(norm: Any, trained: bool) -> Callable[..., Any]:
     """Left alone, the float32 copies that a trained model's norms keep are a quarter of its activations."""
-    if not _is_plain(type(norm)):
-        recomputed = partial(checkpoint, norm.forward, use_reentrant=False, preserve_rng_state=False)
-        return recomputed if trained else norm.forward
+    if not _is_plain(norm.__class__):
+        return recomputed(norm.forward) if trained else norm.forward
     weight, epsilon = norm.weight, norm.variance_epsilon
     if trained:
         return lambda states: _RmsNorm.apply(states, weight, epsilon)
     return lambda states: torch.rms_norm(states, weight.shape, weight, epsilon)
 
 
+@cache
 def _is_plain(kind: Any) -> bool:
     """Whether it computes what Llama's does. Gemma's, for one, adds 1 to the weight."""
     states, weight = torch.linspace(-1, 2, 8).view(2, 4), torch.linspace(1, 2, 4)

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
+from l2t.lean.recompute import recomputed
 from l2t.methods import Method
 from l2t.methods.objective import Readout
 
@@ -87,7 +87,7 @@ class Reader:
             return picked[:, 0], self._compare(self._logprobs(logits), self._logprobs(teacher(rows)))
 
         again = drop and torch.is_grad_enabled()
-        logprobs, compared = checkpoint(student, use_reentrant=False, preserve_rng_state=False) if again else student()
+        logprobs, compared = recomputed(student)() if again else student()
         theirs = kept["teacher"][:, 0] if teacher else logprobs.detach()
         return torch.column_stack([logprobs, kept["entropy"], theirs, compared])
 

@@ -2,18 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from l2t import ranks
 from l2t.lean import make_lean
+from l2t.lean.recompute import recomputed
 from l2t.learner import attention
 from l2t.learner.models import whole_shape
 from l2t.learner.packing import Layout, Pack, Rows, Tree
@@ -84,7 +83,7 @@ class Policy(nn.Module):
             if savings.compiled:  # they share their code, so it is compiled once
                 layer.forward = torch.compile(layer.forward, dynamic=True)
             if self.checkpointed:  # Transformers' own checkpointing may be part of the `forward` that was replaced
-                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+                layer.forward = recomputed(layer.forward)
         # The head gives a tied embedding a dense gradient already. The rows that were read need not make a second.
         embedding, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
         embedding.sparse = on_cpu and savings.lazy_head and embedding.weight is head.weight
